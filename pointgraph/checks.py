@@ -1,0 +1,99 @@
+"""Argument checks shared by the whole package."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_INDEX = 2**31 - 1
+"""Most points, and most edges, in one call: the kernels index with 32 bits."""
+
+INDEX_DTYPES = (torch.int64, torch.int32)
+
+
+def describe(value: object) -> str:
+    """Name what came, for an error message."""
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    return "None" if value is None else type(value).__name__
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value`, which must be an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+        raise TypeError(f"`{name}` must be an integer, got {describe(value)}")
+    if value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, got {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def check_length(name: str, value: Any) -> float:
+    """Return `value`, which must be a positive, finite number."""
+    if not isinstance(value, Real):
+        raise TypeError(f"`{name}` must be a number, got {describe(value)}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"`{name}` must be positive and finite, got {value}")
+    return float(value)
+
+
+def check_probability(name: str, value: Any) -> float:
+    """Return `value`, which must lie between 0 and 1."""
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"`{name}` must be a number, got {describe(value)}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"`{name}` must be between 0 and 1, got {value}")
+    return float(value)
+
+
+def check_float_tensor(name: str, value: object) -> Tensor:
+    """Return `value`, which must be a strided floating-point tensor."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        raise TypeError(f"`{name}` must be a floating-point tensor, got {describe(value)}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"`{name}` must be an ordinary tensor, got a sparse or nested one")
+    return value
+
+
+def check_device(name: str, value: Tensor, device: torch.device) -> None:
+    """Refuse a tensor that is not on `device`."""
+    if value.device != device:
+        raise ValueError(f"`{name}` is on {value.device} but the points are on {device}; move them to one device")
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise unless the scalar `condition` holds, without stalling an accelerator or breaking a compiled graph."""
+    if torch.compiler.is_exporting():
+        return
+    if torch.compiler.is_compiling() or not condition.is_cpu:
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+def check_finite(name: str, pos: Tensor) -> None:
+    """Refuse `(N, D)` coordinates that hold NaN or infinity."""
+    if torch.compiler.is_compiling():
+        require(pos.isfinite().all(), f"`{name}` holds NaN or infinite coordinates")
+    elif not pos.is_meta and not math.isfinite(pos.detach().sum()):  # One cheap pass clears almost every input.
+        rows = (~pos.isfinite()).any(1).nonzero()
+        if len(rows):
+            raise ValueError(
+                f"`{name}` holds NaN or infinite coordinates in {len(rows)} of {len(pos)} rows, first in row "
+                f"{int(rows[0])}; drop those points with `{name}.isfinite().all(1)`"
+            )
+
+
+def check_dense_size(what: str, num_bytes: int, device: torch.device, fix: str) -> None:
+    """Refuse, before allocating it, a tensor that would take over half of the device's memory."""
+    if torch.compiler.is_compiling() or num_bytes < 2**28 or device.type == "meta":
+        return
+    import psutil
+
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    total = total or psutil.virtual_memory().total
+    if num_bytes > total / 2:
+        raise ValueError(
+            f"{what} would take {num_bytes / 2**30:,.1f} GiB, too large for {total / 2**30:.1f} GiB of memory; {fix}"
+        )

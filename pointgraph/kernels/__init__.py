@@ -1,0 +1,1 @@
+"""Compiled loops: Numba in `cpu`, Triton in `cuda`."""

@@ -1,0 +1,88 @@
+"""Compile Numba kernels on first use and keep them on disk."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import binding
+from numba import types
+
+from pointgraph.kernels.cpu.threads import parallel_for
+
+# No flag may assume that values are finite: -inf is how masks shut pairs out, and NaN must stay visible.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+# Numba notices edits only in a kernel's own file, so the cache key covers the whole folder.
+_BUILD = hashlib.sha1(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    + f"{binding.get_host_cpu_name()} {numba.config.CPU_NAME} {numba.config.BOUNDSCHECK}".encode()
+).hexdigest()
+
+helper = numba.njit(error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_cpython_wrapper=True)
+"""Decorator for a function that only kernels call."""
+
+
+class Const(int):
+    """An integer argument that is compiled into the kernel."""
+
+
+def _unwrap(argument: Any) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    # NumPy has no bfloat16; `simd` reads and writes its bits as uint16.
+    return (argument.view(torch.uint16) if argument.dtype == torch.bfloat16 else argument).numpy(force=True)
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):
+        return argument.dtype, argument.ndim, argument.flags.c_contiguous
+    return int(argument) if isinstance(argument, Const) else type(argument)
+
+
+def _numba_type(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):
+        return types.Array(numba.from_dtype(argument.dtype), argument.ndim, "C" if argument.flags.c_contiguous else "A")
+    return types.literal(int(argument)) if isinstance(argument, Const) else numba.typeof(argument)
+
+
+class Kernel:
+    """Decorator for a Numba entry point. It takes CPU tensors, arrays, numbers, `Const`s and `None`."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._compiled: dict[tuple[Any, ...], tuple[Callable[..., Any], Any]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run on the calling thread."""
+        unwrapped = [_unwrap(argument) for argument in arguments]
+        return self._entry_point(unwrapped)(*unwrapped)
+
+    def parallel(self, size: int, grain: int, *arguments: Any) -> None:
+        """Run `kernel(start, stop, *arguments)` over `range(size)`, `grain` items at a time, on all threads."""
+        if size:
+            unwrapped = [_unwrap(argument) for argument in arguments]
+            run = self._entry_point([0, 0, *unwrapped])
+            parallel_for(lambda start, stop: run(start, stop, *unwrapped), size, grain)
+
+    def _entry_point(self, arguments: list[Any]) -> Callable[..., Any]:
+        key = tuple(map(_kind, arguments))
+        if key not in self._compiled:
+            self._compiled.setdefault(key, self._compile(tuple(map(_numba_type, arguments))))
+        return self._compiled[key][0]
+
+    def _compile(self, signature: tuple[Any, ...]) -> tuple[Callable[..., Any], Any]:
+        # Numba numbers a function's cache files without a lock, so two processes that compile different signatures
+        # can swap them. One function name for each signature leaves nothing to swap.
+        original = self._function
+        function = FunctionType(original.__code__, original.__globals__)
+        function.__qualname__ += "_" + hashlib.sha1(f"{_BUILD}{signature}".encode()).hexdigest()[:16]
+        dispatcher = numba.njit(**_OPTIONS)(function)
+        with contextlib.suppress(RuntimeError):  # With no writable folder anywhere, each process compiles.
+            dispatcher.enable_caching()
+        return dispatcher.compile(signature), dispatcher  # The dispatcher owns the machine code.
