@@ -1,1 +1,30 @@
-"""Compiled loops: Numba in `cpu`, Triton in `cuda`."""
+"""Compiled loops: Numba in `cpu`, Triton in `cuda`. Files of one name offer the same functions.
+
+Both packages load their files on first use, as in `cpu.attention.forward`, because importing a compiler is slow.
+"""
+
+from importlib.util import find_spec
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointgraph.kernels import cpu, cuda
+
+_BY_DEVICE = {"cpu": cpu, "cuda": cuda} if find_spec("triton") else {"cpu": cpu}
+
+
+def for_device(device: torch.device) -> ModuleType | None:
+    """The kernels that run on `device`, if there are any."""
+    return _BY_DEVICE.get(device.type)
+
+
+class Adjacency(NamedTuple):
+    """Edges grouped by one of their ends, in int32: node `n` owns slots `ptr[n]` to `ptr[n + 1]`."""
+
+    ptr: Tensor
+    neighbor: Tensor
+    """The other end of the edge in each slot."""
+    edge_id: Tensor
+    """The caller's number for the edge in each slot."""

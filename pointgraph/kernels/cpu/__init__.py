@@ -1,10 +1,5 @@
-"""Numba kernels. Submodules load on first use, as in `cpu.attention.forward`, because importing Numba is slow."""
+"""Numba kernels."""
 
-from importlib import import_module
-from typing import Any
+from pointgraph.kernels.lazy import submodules
 
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return import_module(f"{__name__}.{name}")
+__getattr__ = submodules(__name__)

@@ -1,0 +1,8 @@
+"""Neighbour search, sampling, voxels and space-filling curves."""
+
+from pointgraph.geometry.curves import curve_order
+from pointgraph.geometry.interpolation import knn_interpolate
+from pointgraph.geometry.neighbors import knn, knn_graph, radius, radius_graph
+from pointgraph.geometry.sampling import fps
+
+__all__ = ["curve_order", "fps", "knn", "knn_graph", "knn_interpolate", "radius", "radius_graph"]

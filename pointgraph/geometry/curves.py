@@ -1,0 +1,99 @@
+"""Space-filling curves, as plain tensor operations that run on any device."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pointgraph.clouds import Clouds
+from pointgraph.geometry.points import cloud_extremes, read_points
+
+ORDERS = ("hilbert", "z", "hilbert-trans", "z-trans")
+_MAX_DIMS = 6
+# Scans are stored on round grids. Cell walls are kept off them, so that rounding cannot move a point across one.
+_WALL_OFFSET = 0.381966
+
+
+def check_order(order: str) -> str:
+    """Return `order`, which must name a curve."""
+    if order not in ORDERS:
+        raise ValueError(f"`order` must be one of {ORDERS}, got {order!r}")
+    return order
+
+
+@torch.compiler.disable
+def curve_order(pos: Tensor, batch: Tensor | None = None, order: str = "hilbert") -> Tensor:
+    """Sort points by cloud, then along a curve through their own cloud's bounding cube.
+
+    Args:
+        pos: `(N, D)` coordinates, with D at most 6.
+        batch: `(N,)` cloud ids, in any order.
+        order: `"hilbert"` or `"z"`. With `"-trans"` appended, the first two axes are swapped.
+
+    Returns:
+        `(N,)` the row at each place. Points in one cell (a 2**21-th of the cube's side, in 3D) keep their order.
+
+    Example:
+        >>> curve_order(torch.tensor([[3.0], [1.0], [2.0]])).tolist()
+        [1, 2, 0]
+    """
+    return sort_along_curve(*read_points(pos, batch), check_order(order))
+
+
+def sort_along_curve(pos: Tensor, clouds: Clouds, order: str) -> Tensor:
+    """`curve_order` for what `read_points` returns."""
+    dims = pos.shape[1]
+    if dims > _MAX_DIMS:
+        raise ValueError(f"curves run through at most {_MAX_DIMS} dimensions, but `pos` has {dims} columns")
+    if not len(pos):
+        return torch.empty(0, dtype=torch.long, device=pos.device)
+    levels = max(9 // dims, 1)  # Bits of each axis that one table lookup consumes.
+    steps = min(63 // dims, 48) // levels
+    low = cloud_extremes(pos, clouds, "amin")
+    side = (cloud_extremes(pos, clouds, "amax") - low).amax(-1, keepdim=True)
+    last_cell = 2 ** (steps * levels) - 1
+    cells = ((pos - low) / side.masked_fill(side == 0, 1) * last_cell + _WALL_OFFSET).long().clamp_(max=last_cell)
+    axes = list(cells.t().contiguous())
+    if order.endswith("-trans"):
+        axes[:2] = axes[1::-1]
+
+    width = levels * dims
+    table = torch.as_tensor(_transitions(dims, levels, order.startswith("hilbert")), device=pos.device)
+    code, state = torch.zeros_like(axes[0]), torch.zeros_like(axes[0])
+    for step in reversed(range(steps)):
+        for axis, cell in enumerate(axes):
+            state.add_((cell >> step * levels).bitwise_and_(2**levels - 1), alpha=2 ** (axis * levels))
+        state = table.index_select(0, state)
+        digits = state & (2**width - 1)
+        code, state = digits.add(code, alpha=2**width) if step < steps - 1 else digits, state - digits
+    rows = code.argsort(stable=True)
+    return rows if clouds.count == 1 else rows[clouds.batch[rows].argsort(stable=True)]
+
+
+@cache
+def _transitions(dims: int, levels: int, hilbert: bool) -> np.ndarray:
+    """Maps (orientation, `levels` bits of each axis) to (next orientation, those levels' digits along the curve).
+
+    A Hilbert orientation is the corner where the curve enters a cube and how far its axes are rotated, as in
+    Hamilton's "Compact Hilbert Indices". A Z curve has one orientation.
+    """
+    width, mask = levels * dims, 2**dims - 1
+    entries = np.arange((dims << dims if hilbert else 1) << width)
+    rotation, corner = entries >> width >> dims, entries >> width & mask
+    gray = np.array([rank ^ rank >> 1 for rank in range(mask + 1)])
+    entry = np.array([gray[max(rank - 1, 0) & ~1] for rank in range(mask + 1)])
+    # The axis along which the curve leaves each sub-cube: the trailing ones of the nearest odd rank.
+    turn = np.array([((((rank - 1) | 1) + 1) & -(((rank - 1) | 1) + 1)).bit_length() - 1 for rank in range(mask + 1)])
+    turn[0] = 0
+    code = np.zeros_like(entries)
+    for level in reversed(range(levels)):
+        digit = sum((entries >> (axis * levels + level) & 1) << axis for axis in range(dims))
+        if hilbert:
+            shift = (rotation + 1) % dims
+            local = digit ^ corner
+            digit = np.argsort(gray)[(local >> shift | local << dims - shift) & mask]
+            corner = corner ^ (entry[digit] << shift | entry[digit] >> dims - shift) & mask
+            rotation = (rotation + turn[digit] + 1) % dims
+        code = code << dims | digit
+    return (rotation << dims | corner) << width | code

@@ -1,0 +1,97 @@
+"""Farthest-point sampling."""
+
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from pointgraph import kernels
+from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
+from pointgraph.clouds import Clouds
+from pointgraph.geometry import cluster
+from pointgraph.geometry.points import read_points
+
+
+@torch.compiler.disable
+def fps(
+    src: Tensor,
+    batch: Tensor | None = None,
+    ratio: Tensor | float | None = None,
+    random_start: bool = True,
+    batch_size: int | None = None,
+    ptr: Tensor | list[int] | None = None,
+    *,
+    num_samples: Tensor | int | None = None,
+    backend: str = "builtin",
+) -> Tensor:
+    """Sample each cloud by repeatedly taking the point farthest from those already taken.
+
+    Args:
+        src: `(N, D)` points.
+        batch: `(N,)` cloud ids, in any order.
+        ratio: Share of each cloud to take, rounded up: a number or one for each cloud. The default is 0.5.
+        random_start: Start from a random point, drawn from torch's generator, instead of each cloud's first.
+        batch_size: Number of clouds, if known.
+        ptr: Boundaries of consecutive clouds, in place of `batch`.
+        num_samples: Points to take, in place of `ratio`: a count or one for each cloud. A smaller cloud gives all
+            of its points.
+        backend: `"builtin"` or `"torch_cluster"`.
+
+    Returns:
+        Rows of `src`, cloud by cloud in the order taken. Ties go to the lowest row, and no row repeats.
+
+    Example:
+        >>> fps(torch.tensor([[0.0], [1.0], [5.0], [3.0]]), num_samples=3, random_start=False).tolist()
+        [0, 2, 3]
+    """
+    cluster.check_backend(backend)
+    if isinstance(src, Tensor) and src.dim() > 2:
+        src = src.flatten(1)
+    points, clouds = read_points(src, batch, batch_size, ("src", "batch"))
+    if ptr is not None:
+        clouds = _clouds_between(torch.as_tensor(ptr, device=points.device), len(points))
+    counts = _sample_counts(clouds.sizes, ratio, num_samples, src.dtype)
+    if not counts.any():
+        return counts.new_empty(0)
+    if backend == "torch_cluster":
+        return cluster.farthest_points(points, clouds, counts, random_start)
+    starts, order = clouds.layout.ptr[:-1], clouds.layout.order
+    if random_start:
+        starts = starts + torch.randint_like(starts, 2**62) % clouds.sizes.clamp(min=1)
+    starts = starts.clamp(max=len(points) - 1)
+    # Each sample depends on the last, which leaves an accelerator nothing to do in parallel.
+    rows = kernels.cpu.sampling.farthest_points(points, clouds.layout, starts if order is None else order[starts], counts)
+    return rows.to(points.device)
+
+
+def _clouds_between(ptr: Tensor, num_rows: int) -> Clouds:
+    if ptr.dtype not in INDEX_DTYPES or ptr.dim() != 1 or not len(ptr):
+        raise TypeError(f"`ptr` must be a vector of integers, got {describe(ptr)}")
+    if ptr[0] != 0 or ptr[-1] != num_rows or (ptr.diff() < 0).any():
+        raise ValueError(f"`ptr` must rise from 0 to the number of points, {num_rows}")
+    return Clouds(torch.repeat_interleave(ptr.diff()), num_rows, ptr.device, len(ptr) - 1)
+
+
+def _sample_counts(
+    sizes: Tensor, ratio: Tensor | float | None, num_samples: Tensor | int | None, dtype: torch.dtype
+) -> Tensor:
+    def per_cloud(name: str, value: Tensor) -> Tensor:
+        if value.dim() > 1 or value.numel() not in (1, len(sizes)):
+            raise ValueError(f"`{name}` must be one number or one for each of {len(sizes)} clouds, got {describe(value)}")
+        return value.to(sizes.device)
+
+    if num_samples is None:
+        if not isinstance(ratio, (Real, Tensor, type(None))):
+            raise TypeError(f"`ratio` must be a number or a tensor, got {describe(ratio)}")
+        if not isinstance(ratio, Tensor):  # Rounded as in torch_cluster, so that the counts agree.
+            ratio = torch.tensor(0.5 if ratio is None else ratio, dtype=torch.promote_types(dtype, torch.float32))
+        if not ((ratio > 0) & (ratio <= 1)).all():
+            raise ValueError(f"`ratio` must be above 0 and at most 1, got {ratio.tolist()}; counts go in `num_samples`")
+        return (sizes.float() * per_cloud("ratio", ratio)).ceil().long().minimum(sizes)
+    if ratio is not None:
+        raise ValueError("pass `ratio` or `num_samples`, not both")
+    if not isinstance(num_samples, Tensor):
+        return sizes.clamp(max=min(check_count("num_samples", num_samples, 0), MAX_INDEX))
+    if num_samples.dtype not in INDEX_DTYPES or (num_samples < 0).any():
+        raise ValueError(f"`num_samples` must hold integers of zero or more, got {describe(num_samples)}")
+    return sizes.minimum(per_cloud("num_samples", num_samples))

@@ -1,0 +1,217 @@
+"""Attention over a graph in CSR form, with nothing of size edges x channels.
+
+Per-edge tensors stay in the caller's edge order and are reached through `edge_id`. Each output row has one writer and
+a fixed order of summation, so results do not depend on the number of threads.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pointgraph.kernels import Adjacency
+from pointgraph.kernels.cpu.jit import Const, Kernel
+from pointgraph.kernels.cpu.simd import exp, full, load, prefetch, repeat, store, sum_runs, sum_tiles, tile, where
+
+_REGISTER_BUDGET = 128  # Channels handled at once: more would spill out of the registers.
+_WORK_PER_TASK = 2**21  # Edges x channels.
+_LOOKAHEAD = 16  # Edges between asking for a row and using it.
+
+
+@Kernel
+def _forward(
+    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, key: Any, value: Any, bias: Any,
+    keep: Any, edge_query: Any, edge_attr: Any, out: Any, edge_out: Any, weights: Any, scale: float, lowest: float,
+    heads: Any, size: Any, width: Any, features: Any, edge_width: Any, pack: Any, pack_width: Any,
+) -> None:  # fmt: skip
+    degree = 0
+    for row in range(start, stop):
+        degree = max(degree, ptr[row + 1] - ptr[row])
+    scratch = np.empty((1, (degree + pack) * heads), weights.dtype)
+    last_slot = len(neighbor) - 1
+    for row in range(start, stop):
+        first, count = ptr[row], ptr[row + 1] - ptr[row]
+        for head in range(0, weights.shape[1], heads):
+            column = head * size
+            q = load(query, row, column, width) * scale
+            if edge_attr is not None:
+                edge_q = load(edge_query, row, head * features, edge_width) * scale
+            top = full(weights, heads, lowest)  # Finite, so that a row of -inf gives zeros and not NaN.
+            for i in range(count):
+                prefetch(key, neighbor[min(first + i + _LOOKAHEAD, last_slot)], column, width)
+                prefetch(value, neighbor[first + i], column, width)
+                logit = sum_runs(q * load(key, neighbor[first + i], column, width), heads)
+                if edge_attr is not None:
+                    logit += sum_runs(edge_q * tile(load(edge_attr, edge_id[first + i], 0, features), heads), heads)
+                if len(bias):
+                    logit += load(bias, edge_id[first + i], head, heads)
+                store(scratch, 0, i * heads, logit)
+                top = where(logit > top, logit, top)
+
+            store(scratch, 0, count * heads, full(weights, pack_width, -np.inf))
+            totals = full(weights, pack_width, 0)
+            for i in range(0, count, pack):
+                packed = exp(load(scratch, 0, i * heads, pack_width) - tile(top, pack))
+                store(scratch, 0, i * heads, packed)
+                totals += packed
+            total = sum_tiles(totals, heads)
+            inverse = where(total == 0, 0, 1 / total)
+
+            mixed = full(weights, width, 0)
+            edge_mixed = full(weights, edge_width, 0)
+            for i in range(count):
+                edge = edge_id[first + i]
+                weight = load(scratch, 0, i * heads, heads) * inverse
+                if len(weights):
+                    store(weights, edge, head, weight)
+                if len(keep):
+                    weight *= load(keep, edge, head, heads)
+                mixed += repeat(weight, size) * load(value, neighbor[first + i], column, width)
+                if edge_attr is not None:
+                    edge_mixed += repeat(weight, features) * tile(load(edge_attr, edge, 0, features), heads)
+            store(out, row, column, mixed)
+            if edge_attr is not None:
+                store(edge_out, row, head * features, edge_mixed)
+
+
+@Kernel
+def _backward_by_target(
+    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, key: Any, value: Any, keep: Any, edge_query: Any,
+    edge_attr: Any, weights: Any, grad_out: Any, grad_edge_out: Any, grad_weights: Any, grad_query: Any,
+    grad_logits: Any, grad_edge_query: Any, grad_edge_attr: Any, scale: float,
+    heads: Any, size: Any, width: Any, features: Any, edge_width: Any,
+) -> None:  # fmt: skip
+    last_slot = len(neighbor) - 1
+    for row in range(start, stop):
+        for head in range(0, weights.shape[1], heads):
+            column = head * size
+            upstream = load(grad_out, row, column, width)
+            if edge_attr is not None:
+                edge_upstream = load(grad_edge_out, row, head * features, edge_width)
+                edge_q = load(edge_query, row, head * features, edge_width) * scale
+            mean = full(weights, heads, 0)
+            for slot in range(ptr[row], ptr[row + 1]):
+                prefetch(value, neighbor[min(slot + _LOOKAHEAD, last_slot)], column, width)
+                prefetch(key, neighbor[slot], column, width)
+                edge = edge_id[slot]
+                grad = sum_runs(upstream * load(value, neighbor[slot], column, width), heads)
+                if edge_attr is not None:
+                    grad += sum_runs(edge_upstream * tile(load(edge_attr, edge, 0, features), heads), heads)
+                if len(keep):
+                    grad *= load(keep, edge, head, heads)
+                if len(grad_weights):
+                    grad += load(grad_weights, edge, head, heads)
+                store(grad_logits, edge, head, grad)
+                mean += grad * load(weights, edge, head, heads)
+
+            total = full(weights, width, 0)
+            edge_total = full(weights, edge_width, 0)
+            for slot in range(ptr[row], ptr[row + 1]):
+                edge = edge_id[slot]
+                weight = load(weights, edge, head, heads)
+                grad = weight * (load(grad_logits, edge, head, heads) - mean)
+                store(grad_logits, edge, head, grad)
+                total += repeat(grad, size) * load(key, neighbor[slot], column, width)
+                if edge_attr is not None:
+                    edge_total += repeat(grad, features) * tile(load(edge_attr, edge, 0, features), heads)
+                    if len(grad_edge_attr):
+                        if len(keep):
+                            weight *= load(keep, edge, head, heads)
+                        by_head = repeat(grad, features) * edge_q + repeat(weight, features) * edge_upstream
+                        so_far = load(grad_edge_attr, edge, 0, features) if head else full(weights, features, 0)
+                        store(grad_edge_attr, edge, 0, so_far + sum_tiles(by_head, features))
+            store(grad_query, row, column, total * scale)
+            if edge_attr is not None:
+                store(grad_edge_query, row, head * features, edge_total * scale)
+
+
+@Kernel
+def _backward_by_source(
+    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, keep: Any, weights: Any, grad_out: Any,
+    grad_logits: Any, grad_key: Any, grad_value: Any, scale: float, heads: Any, size: Any, width: Any,
+) -> None:  # fmt: skip
+    last_slot = len(neighbor) - 1
+    for row in range(start, stop):
+        for head in range(0, weights.shape[1], heads):
+            column = head * size
+            key_total = full(weights, width, 0)
+            value_total = full(weights, width, 0)
+            for slot in range(ptr[row], ptr[row + 1]):
+                ahead = min(slot + _LOOKAHEAD, last_slot)
+                prefetch(query, neighbor[ahead], column, width)
+                prefetch(grad_out, neighbor[ahead], column, width)
+                prefetch(weights, edge_id[ahead], head, heads)
+                prefetch(grad_logits, edge_id[ahead], head, heads)
+                edge, target = edge_id[slot], neighbor[slot]
+                weight = load(weights, edge, head, heads)
+                if len(keep):
+                    weight *= load(keep, edge, head, heads)
+                key_total += repeat(load(grad_logits, edge, head, heads), size) * load(query, target, column, width)
+                value_total += repeat(weight, size) * load(grad_out, target, column, width)
+            store(grad_key, row, column, key_total * scale)
+            store(grad_value, row, column, value_total)
+
+
+def _rows(tensor: Tensor | None) -> Tensor | None:
+    """`(N, h, d)` as `(N, h * d)` with adjacent columns, copied only if it has to be."""
+    if tensor is None:
+        return None
+    flat = tensor.flatten(1)
+    return flat if flat.stride(1) == 1 else flat.contiguous()
+
+
+def _per_edge(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """An absent tensor becomes an empty one, so that one compiled kernel serves with and without it."""
+    return like[:0] if tensor is None else tensor.contiguous()
+
+
+def _shape_constants(query: Tensor, edge_attr: Tensor | None) -> list[Const]:
+    """Heads handled at once, then a head's and their joint width in channels and in edge features."""
+    _, num_heads, size = query.shape
+    features = 1 if edge_attr is None else edge_attr.shape[1]
+    most = max(_REGISTER_BUDGET // max(size, features), 1)
+    heads = next(count for count in range(min(most, 16), 0, -1) if num_heads % count == 0)
+    return [Const(count) for count in (heads, size, heads * size, features, heads * features)]
+
+
+def _launch(kernel: Kernel, adjacency: Adjacency, channels: int, *arguments: Any) -> None:
+    rows = len(adjacency.ptr) - 1
+    grain = 1 + rows * _WORK_PER_TASK // (1 + (len(adjacency.neighbor) + rows) * channels)
+    kernel.parallel(rows, grain, *adjacency, *arguments)
+
+
+def forward(
+    by_target: Adjacency, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keep: Tensor | None,
+    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor, weights: Tensor, scale: float,
+) -> None:  # fmt: skip
+    """Fill `out`, and `edge_out` and `weights` unless they are empty."""
+    constants = _shape_constants(query, edge_attr)
+    pack = 16 // constants[0]  # Edges whose exponentials are taken together.
+    _launch(
+        _forward, by_target, query.shape[1] * query.shape[2], _rows(query), _rows(key), _rows(value),
+        _per_edge(bias, weights), _per_edge(keep, weights), _rows(edge_query), _rows(edge_attr), _rows(out),
+        _rows(edge_out), weights, scale, torch.finfo(weights.dtype).min, *constants, Const(pack),
+        Const(pack * constants[0]),
+    )  # fmt: skip
+
+
+def backward(
+    by_target: Adjacency, by_source: Adjacency, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None,
+    edge_query: Tensor | None, edge_attr: Tensor | None, weights: Tensor, grad_out: Tensor,
+    grad_edge_out: Tensor | None, grad_weights: Tensor | None, grads: list[Tensor], scale: float,
+) -> None:  # fmt: skip
+    """Fill `grads`: those of query, key, value, logits, `edge_query` and, unless it is empty, `edge_attr`."""
+    grad_query, grad_key, grad_value, grad_logits, grad_edge_query, grad_edge_attr = map(_rows, grads)
+    constants = _shape_constants(query, edge_attr)
+    channels = query.shape[1] * query.shape[2]
+    keep, upstream = _per_edge(keep, weights), _rows(grad_out)
+    _launch(
+        _backward_by_target, by_target, channels, _rows(key), _rows(value), keep, _rows(edge_query), _rows(edge_attr),
+        weights, upstream, _rows(grad_edge_out), _per_edge(grad_weights, weights), grad_query, grad_logits,
+        grad_edge_query, grad_edge_attr, scale, *constants,
+    )  # fmt: skip
+    _launch(
+        _backward_by_source, by_source, channels, _rows(query), keep, weights, upstream, grad_logits, grad_key,
+        grad_value, scale, *constants[:3],
+    )  # fmt: skip

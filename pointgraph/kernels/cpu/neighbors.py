@@ -1,0 +1,179 @@
+"""Exact nearest-neighbour search.
+
+A leaf's worth of nearby queries walks the tree together, one query in each vector lane. Candidates are ranked by
+(squared float64 distance, row), so the answer does not depend on the tree.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pointgraph.clouds import Layout
+from pointgraph.kernels.cpu import tree
+from pointgraph.kernels.cpu.jit import Kernel, helper
+from pointgraph.kernels.cpu.memory import empty
+from pointgraph.kernels.cpu.simd import bits, full, load, store, where
+from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
+
+_LANES = 16
+_LEAVES_PER_TASK = 64
+
+
+@helper
+def _precedes(distance: Any, row: Any, other_distance: Any, other_row: Any) -> Any:
+    return (distance < other_distance) | ((distance == other_distance) & (row < other_row))
+
+
+@helper
+def _insert(distances: Any, found: Any, last: Any, distance: Any, row: Any, fits: Any) -> None:
+    """Insertion sort in every lane at once, from rank `last` down. Rank 0 is a sentinel."""
+    here_distance, here_row = load(distances, last, 0, _LANES), load(found, last, 0, _LANES)
+    while bits(fits):
+        next_distance, next_row = load(distances, last - 1, 0, _LANES), load(found, last - 1, 0, _LANES)
+        further = _precedes(distance, row, next_distance, next_row)
+        store(distances, last, 0, where(further, next_distance, where(fits, distance, here_distance)))
+        store(found, last, 0, where(further, next_row, where(fits, row, here_row)))
+        here_distance, here_row, fits, last = next_distance, next_row, further, last - 1
+
+
+@Kernel
+def _search(
+    start: int, stop: int, ptr: Any, roots: Any, rows: Any, points: Any, boxes: Any, query_ptr: Any, first_leaf: Any,
+    query_rows: Any, query_points: Any, limit: float, skip_self: bool, offsets: Any, table: Any, counts: Any, dims: Any,
+) -> None:  # fmt: skip
+    """Write each query's neighbours at its `offsets` in `table`; with no offsets, only count those within `limit`."""
+    counting = len(offsets) == 0
+    stack = np.empty((MAX_DEPTH, 3), np.int64)
+    queries = np.empty((dims + 1, _LANES))
+    distances = found = np.empty((0, _LANES))
+    cloud, above = 0, len(first_leaf) - 1
+    while above - cloud > 1:
+        middle = (cloud + above) // 2
+        cloud, above = (middle, above) if first_leaf[middle] <= start else (cloud, middle)
+    for leaf in range(start, stop):
+        while first_leaf[cloud + 1] <= leaf:
+            cloud += 1
+        first = query_ptr[cloud] + (leaf - first_leaf[cloud]) * _LANES
+        used = min(_LANES, query_ptr[cloud + 1] - first)
+        ranks = 0
+        for lane in range(_LANES):
+            place = first + min(lane, used - 1)
+            for axis in range(dims):
+                queries[axis, lane] = query_points[place, axis]
+            queries[dims, lane] = query_rows[place] if skip_self else -1
+            if not counting:
+                ranks = max(ranks, offsets[query_rows[place] + 1] - offsets[query_rows[place]])
+        if len(distances) <= ranks:
+            distances, found = np.empty((ranks + 1, _LANES)), np.empty((ranks + 1, _LANES))
+        own_row = load(queries, dims, 0, _LANES)
+        worst_distance, worst_row = full(queries, _LANES, limit), full(queries, _LANES, -1)
+        for rank in range(ranks + 1):
+            store(distances, rank, 0, worst_distance if rank else worst_row)
+            store(found, rank, 0, worst_row)
+        within = zeros = full(queries, _LANES, 0)
+        filled = 0
+
+        stack[0, 0], stack[0, 1], stack[0, 2] = roots[cloud], ptr[cloud], ptr[cloud + 1]
+        depth = 1 if ptr[cloud + 1] > ptr[cloud] and (counting or ranks > 0) else 0
+        while depth:
+            depth -= 1
+            node, begin, end = np.uint64(stack[depth, 0]), stack[depth, 1], stack[depth, 2]
+            distance = zeros
+            for axis in range(dims):
+                query = load(queries, axis, 0, _LANES)
+                low, high = boxes[node, axis], boxes[node, dims + axis]
+                gap = query - where(query < low, low, where(query > high, high, query))
+                distance += gap * gap
+            if not bits(_precedes(distance, boxes[node, 2 * dims], worst_distance, worst_row)):
+                continue
+            if end - begin > _LANES:
+                middle, right = children(np.int64(node), begin, end, _LANES)
+                left_first = int(queries[int(boxes[node, 2 * dims + 1]), _LANES // 2] <= boxes[node, 2 * dims + 2])
+                slot = depth + left_first
+                stack[slot, 0], stack[slot, 1], stack[slot, 2] = np.int64(node) + 1, begin, middle
+                slot = depth + 1 - left_first
+                stack[slot, 0], stack[slot, 1], stack[slot, 2] = right, middle, end
+                depth += 2
+                continue
+            for candidate in range(np.uint64(begin), np.uint64(end)):
+                row = float(rows[candidate])
+                distance = zeros
+                for axis in range(dims):
+                    gap = load(queries, axis, 0, _LANES) - points[candidate, axis]
+                    distance += gap * gap
+                distance = where(own_row == row, np.inf, distance)
+                fits = _precedes(distance, row, worst_distance, worst_row)
+                if counting:
+                    within = where(fits, within + 1, within)
+                elif bits(fits):
+                    filled = min(filled + 1, ranks)
+                    _insert(distances, found, filled, distance, row, fits)
+                    worst_distance, worst_row = load(distances, ranks, 0, _LANES), load(found, ranks, 0, _LANES)
+
+        store(queries, dims, 0, within)
+        for lane in range(used):
+            query_row = query_rows[first + lane]
+            count = int(queries[dims, lane])
+            if not counting:
+                offset = offsets[query_row]
+                for rank in range(offsets[query_row + 1] - offset):
+                    table[np.uint64(offset + rank)] = found[np.uint64(rank + 1), lane]
+                    count += found[np.uint64(rank + 1), lane] >= 0
+            counts[query_row] = count
+
+
+@Kernel
+def _write_edges(
+    start: int, stop: int, offsets: Any, table: Any, counts: Any, ends: Any, loop: bool, queries: Any, neighbors: Any
+) -> None:
+    for row in range(start, stop):
+        first = ends[row] - counts[row]
+        if loop:
+            queries[first - 1] = neighbors[first - 1] = row
+        for rank in range(counts[row]):
+            queries[np.uint64(first + rank)] = row
+            neighbors[np.uint64(first + rank)] = table[np.uint64(offsets[row] + rank)]
+
+
+class Search:
+    """Queries and the points they look for. With `queries=None`, each point looks for the others."""
+
+    def __init__(
+        self, points: Tensor, layout: Layout, queries: Tensor | None, query_layout: Layout, limit: float
+    ) -> None:
+        forest = tree.build(points, layout, _LANES)
+        asking = forest if queries is None else tree.build(queries, query_layout, _LANES)
+        first_leaf = asking.roots // 2
+        self._leaves = int(first_leaf[-1])
+        self._num_queries = len(asking.rows)
+        self._dims = tree.specialised(points.shape[1])
+        self._arguments = (*forest, asking.ptr, first_leaf, asking.rows, asking.points, limit, queries is None)
+
+    def _run(self, offsets: np.ndarray, table: np.ndarray) -> np.ndarray:
+        counts = np.empty(self._num_queries, np.int64)
+        grain = max(_LEAVES_PER_TASK * 3 // max(self._dims, 3), 1)
+        _search.parallel(self._leaves, grain, *self._arguments, offsets, table, counts, self._dims)
+        return counts
+
+    def count(self) -> Tensor:
+        """Points within the squared distance `limit` of each query."""
+        return torch.from_numpy(self._run(np.empty(0, np.int64), np.empty(0, np.int32)))
+
+    def edges(self, capacity: Tensor, loop: bool, query_side: int) -> Tensor:
+        """Up to `capacity[q]` nearest points for each query `q`, after itself if `loop`."""
+        offsets = np.zeros(self._num_queries + 1, np.int64)
+        np.cumsum(capacity.numpy(force=True), out=offsets[1:])
+        table = np.empty(offsets[-1], np.int32)
+        counts = self._run(offsets, table)
+        ends = np.cumsum(counts + loop)
+        edge_index = empty((2, int(ends[-1])), torch.int64)
+        sides = edge_index[query_side], edge_index[1 - query_side]
+        _write_edges.parallel(self._num_queries, 8192, offsets, table, counts, ends, loop, *sides)
+        return edge_index
+
+
+def can_search(dims: int, cap: int) -> bool:
+    """Whether `Search` handles such points and this many neighbours."""
+    return True

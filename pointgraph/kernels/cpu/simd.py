@@ -1,0 +1,293 @@
+"""Vectors of any fixed length for Numba kernels, with `+ - * /` and comparisons.
+
+They are LLVM vectors, which LLVM cuts into whatever registers the machine has. Lengths must be literals or `Const`s.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+_I32 = ir.IntType(32)
+_FUSE = ("contract",)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, size: int) -> None:
+        self.dtype, self.size = dtype, size
+        super().__init__(f"Vector({dtype}x{size})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.size))
+
+
+def primitive(function: Any, typer: Callable[..., Any] | None = None) -> Any:
+    """Teach Numba `function`, which maps argument types to the result's type and `emit(context, builder, *values)`.
+
+    Unlike an `overload`, this emits instructions in place, which keeps compile times short.
+    """
+    describe = typer or function
+
+    class Template(AbstractTemplate):
+        key = function
+        prefer_literal = True
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            if typer is None or any(isinstance(argument, Vector) for argument in arguments):
+                return describe(*arguments)[0](*arguments)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return describe(*signature.args)[1](context, builder, *values)
+
+    infer_global(function, types.Function(Template))
+    operands = [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]
+    for pattern in operands if typer else [(types.VarArg(types.Any),)]:
+        lower_builtin(function, *pattern)(lower)
+    return function
+
+
+def _constant(like: Any, value: Any) -> Any:
+    return ir.Constant(like.type, [value] * like.type.count)
+
+
+def _pick(builder: Any, vector: Any, lanes: Iterable[int]) -> Any:
+    """The given lanes of `vector`. Lanes past its end read zero."""
+    chosen = [min(lane, vector.type.count) for lane in lanes]
+    return builder.shuffle_vector(vector, _constant(vector, 0), ir.Constant(ir.VectorType(_I32, len(chosen)), chosen))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vector) -> Any:
+    if isinstance(given, Vector):
+        return value
+    scalar = context.cast(builder, value, given, wanted.dtype)
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, _I32(0))
+    return _pick(builder, single, [0] * wanted.size)
+
+
+def _compute_type(array: Any) -> Any:
+    return types.float32 if array.dtype == types.uint16 else array.dtype
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any, column: Any, size: int) -> Any:
+    """Pointer to `array[row, column : column + size]`. Rows may be strided; columns must be adjacent."""
+    view = context.make_array(array_type)(context, builder, array)
+    row, column = (builder.sext(index, cgutils.intp_t) for index in (row, column))
+    if context.enable_boundscheck:
+        rows, columns = cgutils.unpack_tuple(builder, view.shape)
+        for index, extent in (row, rows), (column, columns), (builder.add(column, column.type(size - 1)), columns):
+            cgutils.do_boundscheck(context, builder, index, extent)
+    start = builder.bitcast(view.data, cgutils.voidptr_t)
+    start = builder.gep(start, [builder.mul(row, builder.extract_value(view.strides, 0))])
+    start = builder.gep(builder.bitcast(start, view.data.type), [column])
+    return builder.bitcast(start, ir.VectorType(context.get_data_type(array_type.dtype), size).as_pointer())
+
+
+@primitive
+def load(array: Any, row: Any, column: Any, size: Any) -> Any:
+    """`array[row, column : column + size]`. uint16 is read as bfloat16."""
+    count = size.literal_value
+
+    def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, _: Any) -> Any:
+        value = builder.load(_address(context, builder, array, data, row, column, count), align=1)
+        if array.dtype != types.uint16:
+            return value
+        bits = builder.zext(value, ir.VectorType(_I32, count))
+        return builder.bitcast(builder.shl(bits, _constant(bits, 16)), ir.VectorType(ir.FloatType(), count))
+
+    return Vector(_compute_type(array), count), emit
+
+
+@primitive
+def store(array: Any, row: Any, column: Any, vector: Any) -> Any:
+    """`array[row, column : column + len(vector)] = vector`."""
+
+    def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, value: Any) -> Any:
+        if array.dtype == types.uint16:
+            bits = builder.bitcast(value, ir.VectorType(_I32, vector.size))
+            to_even = builder.and_(builder.lshr(bits, _constant(bits, 16)), _constant(bits, 1))
+            bits = builder.add(bits, builder.add(to_even, _constant(bits, 0x7FFF)))
+            bits = builder.select(builder.fcmp_unordered("uno", value, value), _constant(bits, 0x7FC00000), bits)
+            value = builder.trunc(builder.lshr(bits, _constant(bits, 16)), ir.VectorType(ir.IntType(16), vector.size))
+        builder.store(value, _address(context, builder, array, data, row, column, vector.size), align=1)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@primitive
+def prefetch(array: Any, row: Any, column: Any, size: Any) -> Any:
+    """Start moving what `load` would read into the cache."""
+
+    def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, _: Any) -> Any:
+        start = _address(context, builder, array, data, row, column, size.literal_value)
+        start = builder.bitcast(start, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [start.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in range(0, size.literal_value * array.dtype.bitwidth // 8, 64):
+            builder.call(function, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@primitive
+def full(array: Any, size: Any, fill: Any) -> Any:
+    """`size` copies of `fill`, in the type that `load` gives for `array`."""
+    result = Vector(_compute_type(array), size.literal_value)
+    return result, lambda context, builder, _, __, value: _as_vector(context, builder, value, fill, result)
+
+
+@primitive
+def repeat(vector: Any, times: Any) -> Any:
+    """`a b` becomes `a a b b`."""
+    lanes = [lane for lane in range(vector.size) for _ in range(times.literal_value)]
+    return Vector(vector.dtype, len(lanes)), lambda context, builder, value, _: _pick(builder, value, lanes)
+
+
+@primitive
+def tile(vector: Any, times: Any) -> Any:
+    """`a b` becomes `a b a b`."""
+    lanes = list(range(vector.size)) * times.literal_value
+    return Vector(vector.dtype, len(lanes)), lambda context, builder, value, _: _pick(builder, value, lanes)
+
+
+def _fold(builder: Any, value: Any, groups: int, width: int) -> Any:
+    """Add up, within each of `groups` runs of lanes, its pieces of `width` lanes."""
+    length = value.type.count // groups
+    total = None
+    for first in range(0, length, width):
+        lanes = (
+            group * length + lane if lane < length else value.type.count
+            for group in range(groups)
+            for lane in range(first, first + width)
+        )
+        piece = _pick(builder, value, lanes)
+        total = piece if total is None else builder.fadd(total, piece, flags=_FUSE)
+    return total
+
+
+@primitive
+def sum_runs(vector: Any, groups: Any) -> Any:
+    """The sum of each of `groups` equal runs: `a b c d` becomes `a+b c+d`."""
+    count = groups.literal_value
+
+    def emit(context: Any, builder: Any, value: Any, _: Any) -> Any:
+        register = math.gcd(vector.size // count, 16)
+        if register >= 4:  # Whole registers add without any shuffling.
+            value = _fold(builder, value, count, register)
+        while value.type.count > count:
+            value = _fold(builder, value, count, -(-value.type.count // count // 2))
+        return value
+
+    return Vector(vector.dtype, count), emit
+
+
+@primitive
+def sum_tiles(vector: Any, size: Any) -> Any:
+    """The sum of the pieces of `size` lanes: `a b c d` becomes `a+c b+d`."""
+    width = size.literal_value
+    return Vector(vector.dtype, width), lambda context, builder, value, _: _fold(builder, value, 1, width)
+
+
+@primitive
+def lane(vector: Any, index: Any) -> Any:
+    """One element."""
+    return vector.dtype, lambda context, builder, value, position: builder.extract_element(value, position)
+
+
+@primitive
+def where(mask: Any, if_true: Any, if_false: Any) -> Any:
+    """Choose lane by lane. One of the choices may be a scalar."""
+    result = if_true if isinstance(if_true, Vector) else if_false
+
+    def emit(context: Any, builder: Any, chosen: Any, left: Any, right: Any) -> Any:
+        left = _as_vector(context, builder, left, if_true, result)
+        return builder.select(chosen, left, _as_vector(context, builder, right, if_false, result))
+
+    return result, emit
+
+
+@primitive
+def bits(mask: Any) -> Any:
+    """An integer with one bit for each true lane, lane 0 lowest."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        return builder.zext(builder.bitcast(value, ir.IntType(mask.size)), cgutils.intp_t)
+
+    return types.intp, emit
+
+
+def _call_llvm(builder: Any, name: str, value: Any) -> Any:
+    name = f"llvm.{name}.v{value.type.count}{value.type.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(value.type, [value.type]), name)
+    return builder.call(function, [value])
+
+
+@primitive
+def sqrt(vector: Any) -> Any:
+    return vector, lambda context, builder, value: _call_llvm(builder, "sqrt", value)
+
+
+@primitive
+def exp(vector: Any) -> Any:
+    """`e ** x` for `x <= 0`. In float32 it is within 2 ulps, and 0 where the result would be subnormal."""
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        if vector.dtype == types.float64:
+            return _call_llvm(builder, "exp", x)
+
+        def multiply_add(left: Any, right: Any, addend: Any) -> Any:
+            return builder.fadd(builder.fmul(left, right, flags=_FUSE), addend, flags=_FUSE)
+
+        # x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it, with the exponent's bias, in the lowest bits.
+        magic = _constant(x, 1.5 * 2**23 + 127)
+        shifted = multiply_add(x, _constant(x, 1 / math.log(2)), magic)
+        n = builder.fsub(shifted, magic)
+        ln2_high = 355 / 512  # Few enough bits that n times it is exact.
+        r = multiply_add(n, _constant(x, ln2_high - math.log(2)), multiply_add(n, _constant(x, -ln2_high), x))
+        series = _constant(x, 1 / math.factorial(7))
+        for power in range(6, -1, -1):
+            series = multiply_add(series, r, _constant(x, 1 / math.factorial(power)))
+        exponent = builder.bitcast(shifted, ir.VectorType(_I32, vector.size))
+        result = builder.fmul(series, builder.bitcast(builder.shl(exponent, _constant(exponent, 23)), x.type))
+        return builder.select(builder.fcmp_ordered("<", x, _constant(x, -87.0)), _constant(x, 0.0), result)
+
+    return vector, emit
+
+
+def _define_operator(functions: list[Any], instruction: str) -> None:
+    is_comparison = instruction[0] in "<=>"
+
+    def apply(left: Any, right: Any) -> Any:
+        operand = left if isinstance(left, Vector) else right
+
+        def emit(context: Any, builder: Any, a: Any, b: Any) -> Any:
+            a, b = _as_vector(context, builder, a, left, operand), _as_vector(context, builder, b, right, operand)
+            if is_comparison:
+                return builder.fcmp_ordered(instruction, a, b)
+            return getattr(builder, instruction)(a, b, flags=_FUSE if instruction[0] == "f" else ())
+
+        return (Vector(types.boolean, operand.size) if is_comparison else operand), emit
+
+    for function in functions:
+        primitive(function, apply)
+
+
+_define_operator([operator.add, operator.iadd], "fadd")
+_define_operator([operator.sub, operator.isub], "fsub")
+_define_operator([operator.mul, operator.imul], "fmul")
+_define_operator([operator.truediv], "fdiv")
+_define_operator([operator.lt], "<")
+_define_operator([operator.gt], ">")
+_define_operator([operator.eq], "==")
+_define_operator([operator.and_], "and_")
+_define_operator([operator.or_], "or_")

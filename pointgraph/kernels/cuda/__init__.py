@@ -1,0 +1,5 @@
+"""Triton kernels."""
+
+from pointgraph.kernels.lazy import submodules
+
+__getattr__ = submodules(__name__)
