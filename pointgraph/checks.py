@@ -4,6 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -11,6 +12,21 @@ MAX_INDEX = 2**31 - 1
 """Most points, and most edges, in one call: the kernels index with 32 bits."""
 
 INDEX_DTYPES = (torch.int64, torch.int32)
+
+
+def is_exporting() -> bool:
+    """Whether the call is being recorded for another runtime, which has none of our kernels."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_traced() -> bool:
+    """Whether the call is being compiled or exported, so that values cannot be read."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active. Only plain tensor operations serve those."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def describe(value: object) -> str:
@@ -64,7 +80,7 @@ def check_device(name: str, value: Tensor, device: torch.device) -> None:
 
 def require(condition: Tensor, message: str) -> None:
     """Raise unless the scalar `condition` holds, without stalling an accelerator or breaking a compiled graph."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return
     if torch.compiler.is_compiling() or not condition.is_cpu:
         torch._assert_async(condition, message)
@@ -72,9 +88,9 @@ def require(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-def check_finite(name: str, pos: Tensor) -> None:
+def check_finite(name: str, pos: Tensor, may_wait: bool = True) -> None:
     """Refuse `(N, D)` coordinates that hold NaN or infinity."""
-    if torch.compiler.is_compiling():
+    if is_traced() or not (may_wait or pos.is_cpu):
         require(pos.isfinite().all(), f"`{name}` holds NaN or infinite coordinates")
     elif not pos.is_meta and not math.isfinite(pos.detach().sum()):  # One cheap pass clears almost every input.
         rows = (~pos.isfinite()).any(1).nonzero()
@@ -85,14 +101,19 @@ def check_finite(name: str, pos: Tensor) -> None:
             )
 
 
+def check_edge_count(num_edges: int, bytes_per_edge: int, device: torch.device, fix: str) -> None:
+    """Refuse, before building it, a graph that is too large."""
+    if num_edges > MAX_INDEX:
+        raise ValueError(f"the graph would have {num_edges:,} edges, past the limit of {MAX_INDEX:,}; {fix}")
+    check_dense_size(f"a graph of {num_edges:,} edges", num_edges * bytes_per_edge, device, fix)
+
+
 def check_dense_size(what: str, num_bytes: int, device: torch.device, fix: str) -> None:
     """Refuse, before allocating it, a tensor that would take over half of the device's memory."""
-    if torch.compiler.is_compiling() or num_bytes < 2**28 or device.type == "meta":
+    if is_traced() or num_bytes < 2**28 or device.type == "meta":
         return
-    import psutil
-
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    total = total or psutil.virtual_memory().total
+    on_gpu = device.type == "cuda"
+    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
     if num_bytes > total / 2:
         raise ValueError(
             f"{what} would take {num_bytes / 2**30:,.1f} GiB, too large for {total / 2**30:.1f} GiB of memory; {fix}"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import INDEX_DTYPES, check_count, check_device, describe
+from pointgraph.checks import INDEX_DTYPES, check_count, check_device, describe, is_traced, require
 
 MAX_CLOUDS = 2**26
 """Cloud ids stay below this, because skipped ids count as empty clouds."""
@@ -18,6 +18,14 @@ class Layout(NamedTuple):
     """`(B + 1,)` int64: cloud `b` fills places `ptr[b]` to `ptr[b + 1]`."""
     order: Tensor | None
     """`(N,)` int64: the row at each place, or `None` if the rows are sorted already."""
+
+    def rows_at(self, places: Tensor) -> Tensor:
+        """The caller's rows at `places`."""
+        return places if self.order is None else self.order[places]
+
+    def sort(self, values: Tensor) -> Tensor:
+        """`values`, one for each row, moved to their places."""
+        return values if self.order is None else values.index_select(0, self.order)
 
 
 class Clouds:
@@ -44,6 +52,10 @@ class Clouds:
                 raise ValueError(f"`{name}` must have shape ({num_rows},), one id a point, got {tuple(batch.shape)}")
             check_device(name, batch, device)
             batch = batch.long()
+        elif count is not None and count != 1:
+            if num_rows:
+                raise ValueError(f"there are {count} clouds, but `{name}` is missing")
+            batch = torch.empty(0, dtype=torch.long, device=device)
         self.num_rows = num_rows
         self.device = device
         self.name = name
@@ -62,6 +74,32 @@ class Clouds:
         clouds = Clouds(None, count * length, device)
         clouds.shape, clouds.is_single = (count, length), False
         return clouds
+
+    @staticmethod
+    def from_layout(layout: Layout, num_rows: int) -> "Clouds":
+        """The clouds that a trusted `layout` describes."""
+        batch = torch.repeat_interleave(layout.ptr.diff(), output_size=num_rows)
+        if layout.order is not None:
+            batch = torch.empty_like(batch).scatter_(0, layout.order, batch)
+        clouds = Clouds(batch, num_rows, batch.device)
+        clouds._count, clouds._layout = len(layout.ptr) - 1, layout
+        return clouds
+
+    def copy_to(self, device: torch.device) -> "Clouds":
+        """A copy that later changes to the caller's `batch` cannot reach."""
+        clouds = Clouds(None, self.num_rows, device, self._stated_count, self.name)
+        clouds.shape, clouds.is_single, clouds._count = self.shape, self.is_single, self._count
+        clouds._batch = None if self._batch is None else self._batch.to(device, copy=True)
+        return clouds
+
+    def check(self, may_wait: bool) -> None:
+        """Check the ids now. Unless the caller `may_wait` for an accelerator, a failure there shows up later."""
+        if self._batch is None or self._batch.is_meta:
+            return
+        if not is_traced() and (may_wait or self._batch.is_cpu):
+            _ = self.count
+        else:
+            require((self._batch >= 0).all(), f"`{self.name}` must not be negative")
 
     @property
     def batch(self) -> Tensor:
@@ -83,6 +121,9 @@ class Clouds:
     def _read_count(self) -> int:
         lowest, highest = torch.stack(self.batch.aminmax()).tolist() if self.num_rows else (0, -1)
         count = highest + 1 if self._stated_count is None else self._stated_count
+        if is_traced():
+            torch._check(count >= 0)
+            return count
         if lowest < 0:
             raise ValueError(f"`{self.name}` must not be negative, got cloud id {lowest}")
         if highest >= count:
@@ -98,13 +139,15 @@ class Clouds:
     def layout(self) -> Layout:
         """Where each cloud lies once the rows are sorted."""
         if self._layout is None:
-            bounds = torch.arange(self.count + 1, device=self.device)
-            if self.shape is not None:
-                self._layout = Layout(bounds * self.shape[1], None)
-            else:
-                ids, order = (self.batch, None) if (self.batch.diff() >= 0).all() else self.batch.sort(stable=True)
-                self._layout = Layout(torch.searchsorted(ids.contiguous(), bounds), order)
+            self._layout = self._sort()
         return self._layout
+
+    def _sort(self) -> Layout:
+        bounds = torch.arange(self.count + 1, device=self.device)
+        if self.shape is not None:
+            return Layout(bounds * self.shape[1], None)
+        ids, order = (self.batch, None) if (self.batch.diff() >= 0).all() else self.batch.sort(stable=True)
+        return Layout(torch.searchsorted(ids.contiguous(), bounds), order)
 
     @property
     def sizes(self) -> Tensor:
@@ -127,6 +170,12 @@ class Clouds:
             places = torch.empty_like(order).scatter_(0, order, places)
         return places - ptr[self.batch]
 
+    def with_count(self, count: int) -> "Clouds":
+        """The same clouds, followed by empty ones up to `count`."""
+        return self if count == self.count else Clouds(self.batch, self.num_rows, self.device, count, self.name)
+
     def select(self, rows: Tensor) -> "Clouds":
         """The same clouds, holding only the indexed `rows`."""
+        if self.is_single:
+            return Clouds(None, rows.shape[0], self.device)
         return Clouds(self.batch[rows], rows.shape[0], self.device, self.count, self.name)

@@ -26,24 +26,16 @@ def _library() -> ModuleType:
         ) from error
 
 
-def _sorted(values: Tensor, clouds: Clouds) -> Tensor:
-    return values if clouds.layout.order is None else values[clouds.layout.order]
-
-
-def _callers_rows(places: Tensor, clouds: Clouds) -> Tensor:
-    return places if clouds.layout.order is None else clouds.layout.order[places]
-
-
 def search(
     points: Tensor, clouds: Clouds, queries: Tensor | None, query_clouds: Clouds, cap: int, r: float | None, loop: bool,
     workers: int,
 ) -> Tensor:  # fmt: skip
     """`(2, E)` pairs, the query in row 0."""
     library = _library()
-    x, batch = _sorted(points, clouds), _sorted(clouds.batch, clouds)
+    x, batch = clouds.layout.sort(points), clouds.layout.sort(clouds.batch)
     common = {"num_workers": workers, "batch_size": clouds.count}
     if queries is not None:
-        y, batch_y = _sorted(queries, query_clouds), _sorted(query_clouds.batch, query_clouds)
+        y, batch_y = query_clouds.layout.sort(queries), query_clouds.layout.sort(query_clouds.batch)
         if r is None:
             edges = library.knn(x, y, cap, batch, batch_y, **common)
         else:
@@ -52,13 +44,13 @@ def search(
         edges = library.knn_graph(x, cap, batch, loop, "target_to_source", **common)
     else:
         edges = library.radius_graph(x, r, batch, loop, cap, "target_to_source", **common)
-    return torch.stack([_callers_rows(edges[0], query_clouds), _callers_rows(edges[1], clouds)])
+    return torch.stack([query_clouds.layout.rows_at(edges[0]), clouds.layout.rows_at(edges[1])])
 
 
 def farthest_points(points: Tensor, clouds: Clouds, counts: Tensor, random_start: bool) -> Tensor:
     """`counts[b]` rows of each cloud `b`."""
     used = counts > 0  # The library crashes on a cloud that gives no sample.
-    rows = _sorted(torch.arange(len(points), device=points.device), clouds)
+    rows = clouds.layout.rows_at(torch.arange(len(points), device=points.device))
     rows = rows[used[clouds.batch[rows]]]
     sizes = clouds.sizes[used]
     ratio = (counts[used].to(points.dtype) - 0.5) / sizes  # It rounds up.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.checks import MAX_INDEX, check_count, check_dense_size, check_device, describe
+from pointgraph.checks import MAX_INDEX, check_count, check_device, check_edge_count, describe
 from pointgraph.clouds import Clouds
 from pointgraph.geometry import cluster
 from pointgraph.geometry.points import read_points
@@ -152,7 +152,7 @@ def _pairs(
     count = max(clouds.count, query_clouds.count)
     if count > 1 and (batch_x is None or batch_y is None):
         raise ValueError(f"there are {count} clouds, so both `batch_x` and `batch_y` are needed")
-    clouds, query_clouds = (Clouds(side.batch, side.num_rows, x.device, count) for side in (clouds, query_clouds))
+    clouds, query_clouds = clouds.with_count(count), query_clouds.with_count(count)
     return _search(x, clouds, y, query_clouds, cap, r, False, 0, cosine, backend, workers)
 
 
@@ -194,11 +194,7 @@ def _search(
         capacity = search.count().clamp(max=cap - loop)
     else:
         capacity = (clouds.sizes - int(queries is None)).clamp(max=cap - loop).index_select(0, query_clouds.batch)
-    num_edges = int(capacity.sum()) + loop * len(capacity)
-    fix = "ask for fewer neighbours"
-    if num_edges > MAX_INDEX:
-        raise ValueError(f"the graph could have {num_edges:,} edges, past the limit of {MAX_INDEX:,}; {fix}")
-    check_dense_size(f"a graph of {num_edges:,} edges", 20 * num_edges, device, fix)
+    check_edge_count(int(capacity.sum()) + loop * len(capacity), 20, device, "ask for fewer neighbours")
     return search.edges(capacity, loop, query_side).to(device)
 
 

@@ -14,7 +14,7 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def check_points(name: str, pos: object) -> Tensor:
+def check_points(name: str, pos: object, may_wait: bool = True) -> Tensor:
     """`pos` as `(N, D)`, once it is known to hold finite coordinates. A vector is N points on a line."""
     if not isinstance(pos, Tensor) or pos.is_complex() or pos.dtype == torch.bool or pos.layout != torch.strided:
         raise TypeError(f"`{name}` must be a tensor of coordinates, got {describe(pos)}")
@@ -24,7 +24,7 @@ def check_points(name: str, pos: object) -> Tensor:
         raise ValueError(f"`{name}` must have shape (N, D), got {tuple(pos.shape)}; pass several clouds with `batch`")
     if pos.shape[0] > MAX_INDEX:
         raise ValueError(f"`{name}` holds {pos.shape[0]:,} points, past the limit of {MAX_INDEX:,}")
-    check_finite(name, pos)
+    check_finite(name, pos, may_wait)
     return pos
 
 

@@ -55,12 +55,12 @@ def fps(
         return counts.new_empty(0)
     if backend == "torch_cluster":
         return cluster.farthest_points(points, clouds, counts, random_start)
-    starts, order = clouds.layout.ptr[:-1], clouds.layout.order
+    starts = clouds.layout.ptr[:-1]
     if random_start:
         starts = starts + torch.randint_like(starts, 2**62) % clouds.sizes.clamp(min=1)
     starts = starts.clamp(max=len(points) - 1)
     # Each sample depends on the last, which leaves an accelerator nothing to do in parallel.
-    rows = kernels.cpu.sampling.farthest_points(points, clouds.layout, starts if order is None else order[starts], counts)
+    rows = kernels.cpu.sampling.farthest_points(points, clouds.layout, clouds.layout.rows_at(starts), counts)
     return rows.to(points.device)
 
 

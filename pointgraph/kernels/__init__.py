@@ -20,6 +20,13 @@ def for_device(device: torch.device) -> ModuleType | None:
     return _BY_DEVICE.get(device.type)
 
 
+def empty(shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor on `like`'s device, for a kernel to fill."""
+    if type(like) is Tensor and like.is_cpu:
+        return cpu.memory.empty(shape, dtype or like.dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
 class Adjacency(NamedTuple):
     """Edges grouped by one of their ends, in int32: node `n` owns slots `ptr[n]` to `ptr[n + 1]`."""
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pointgraph.kernels import Adjacency
-from pointgraph.kernels.cpu.jit import Const, Kernel
+from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows
 from pointgraph.kernels.cpu.simd import exp, full, load, prefetch, repeat, store, sum_runs, sum_tiles, tile, where
 
 _REGISTER_BUDGET = 128  # Channels handled at once: more would spill out of the registers.
@@ -153,14 +153,6 @@ def _backward_by_source(
             store(grad_value, row, column, value_total)
 
 
-def _rows(tensor: Tensor | None) -> Tensor | None:
-    """`(N, h, d)` as `(N, h * d)` with adjacent columns, copied only if it has to be."""
-    if tensor is None:
-        return None
-    flat = tensor.flatten(1)
-    return flat if flat.stride(1) == 1 else flat.contiguous()
-
-
 def _per_edge(tensor: Tensor | None, like: Tensor) -> Tensor:
     """An absent tensor becomes an empty one, so that one compiled kernel serves with and without it."""
     return like[:0] if tensor is None else tensor.contiguous()
@@ -189,29 +181,29 @@ def forward(
     constants = _shape_constants(query, edge_attr)
     pack = 16 // constants[0]  # Edges whose exponentials are taken together.
     _launch(
-        _forward, by_target, query.shape[1] * query.shape[2], _rows(query), _rows(key), _rows(value),
-        _per_edge(bias, weights), _per_edge(keep, weights), _rows(edge_query), _rows(edge_attr), _rows(out),
-        _rows(edge_out), weights, scale, torch.finfo(weights.dtype).min, *constants, Const(pack),
+        _forward, by_target, query.shape[1] * query.shape[2], as_rows(query), as_rows(key), as_rows(value),
+        _per_edge(bias, weights), _per_edge(keep, weights), as_rows(edge_query), as_rows(edge_attr), as_rows(out),
+        as_rows(edge_out), weights, scale, torch.finfo(weights.dtype).min, *constants, Const(pack),
         Const(pack * constants[0]),
     )  # fmt: skip
 
 
 def backward(
-    by_target: Adjacency, by_source: Adjacency, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None,
-    edge_query: Tensor | None, edge_attr: Tensor | None, weights: Tensor, grad_out: Tensor,
+    by_target: Adjacency, by_source: Adjacency, query: Tensor, key: Tensor, value: Tensor,
+    edge_query: Tensor | None, edge_attr: Tensor | None, keep: Tensor | None, weights: Tensor, grad_out: Tensor,
     grad_edge_out: Tensor | None, grad_weights: Tensor | None, grads: list[Tensor], scale: float,
 ) -> None:  # fmt: skip
     """Fill `grads`: those of query, key, value, logits, `edge_query` and, unless it is empty, `edge_attr`."""
-    grad_query, grad_key, grad_value, grad_logits, grad_edge_query, grad_edge_attr = map(_rows, grads)
+    grad_query, grad_key, grad_value, grad_logits, grad_edge_query, grad_edge_attr = map(as_rows, grads)
     constants = _shape_constants(query, edge_attr)
     channels = query.shape[1] * query.shape[2]
-    keep, upstream = _per_edge(keep, weights), _rows(grad_out)
+    keep, upstream = _per_edge(keep, weights), as_rows(grad_out)
     _launch(
-        _backward_by_target, by_target, channels, _rows(key), _rows(value), keep, _rows(edge_query), _rows(edge_attr),
-        weights, upstream, _rows(grad_edge_out), _per_edge(grad_weights, weights), grad_query, grad_logits,
+        _backward_by_target, by_target, channels, as_rows(key), as_rows(value), keep, as_rows(edge_query), as_rows(edge_attr),
+        weights, upstream, as_rows(grad_edge_out), _per_edge(grad_weights, weights), grad_query, grad_logits,
         grad_edge_query, grad_edge_attr, scale, *constants,
     )  # fmt: skip
     _launch(
-        _backward_by_source, by_source, channels, _rows(query), keep, weights, upstream, grad_logits, grad_key,
+        _backward_by_source, by_source, channels, as_rows(query), keep, weights, upstream, grad_logits, grad_key,
         grad_value, scale, *constants[:3],
     )  # fmt: skip

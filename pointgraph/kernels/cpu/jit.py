@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -37,6 +38,15 @@ def _unwrap(argument: Any) -> Any:
         return argument
     # NumPy has no bfloat16; `simd` reads and writes its bits as uint16.
     return (argument.view(torch.uint16) if argument.dtype == torch.bfloat16 else argument).numpy(force=True)
+
+
+def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
+    """`(N, ...)` as a matrix with adjacent columns, which is what `simd` reads. It is copied only if it has to be."""
+    if tensor is None:
+        return None
+    array = _unwrap(tensor)
+    array = array.reshape(len(array), math.prod(array.shape[1:]))
+    return array if array.strides[1] == array.itemsize else np.ascontiguousarray(array)
 
 
 def _kind(argument: Any) -> Any:

@@ -93,8 +93,8 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any, 
 
 @primitive
 def load(array: Any, row: Any, column: Any, size: Any) -> Any:
-    """`array[row, column : column + size]`. uint16 is read as bfloat16."""
-    count = size.literal_value
+    """`array[row, column : column + size]`. uint16 is read as bfloat16. A vector as `size` lends its length."""
+    count = size.size if isinstance(size, Vector) else size.literal_value
 
     def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, _: Any) -> Any:
         value = builder.load(_address(context, builder, array, data, row, column, count), align=1)
@@ -196,12 +196,6 @@ def sum_tiles(vector: Any, size: Any) -> Any:
     """The sum of the pieces of `size` lanes: `a b c d` becomes `a+c b+d`."""
     width = size.literal_value
     return Vector(vector.dtype, width), lambda context, builder, value, _: _fold(builder, value, 1, width)
-
-
-@primitive
-def lane(vector: Any, index: Any) -> Any:
-    """One element."""
-    return vector.dtype, lambda context, builder, value, position: builder.extract_element(value, position)
 
 
 @primitive

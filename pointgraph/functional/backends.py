@@ -1,0 +1,78 @@
+"""Choosing a back end. Each is a module with `refusal(request)` and `run(request)`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from pointgraph.functional import fused, fused_groups, padded, scatter, varlen
+from pointgraph.functional.request import Request, Result
+from pointgraph.patterns import Graph
+from pointgraph.patterns.dense import pair_places
+from pointgraph.patterns.groups import Groups
+
+_BY_NAME = {"padded": (padded,), "fused": (fused_groups, varlen, fused), "scatter": (scatter,)}
+_FOR_GRAPHS = (fused, scatter)
+_FOR_GROUPS = (fused_groups, varlen, padded)
+
+
+class _Forced(threading.local):
+    name: str | None = None
+
+
+_forced = _Forced()
+
+
+@contextmanager
+def attention_backend(name: str) -> Iterator[None]:
+    """Force a back end for this thread's calls inside the block. One that cannot serve raises with the reason.
+
+    The choice changes speed and memory, never the result.
+
+    Args:
+        name: `"padded"`, `"fused"` or `"scatter"`.
+    """
+    if name not in _BY_NAME:
+        raise ValueError(f"unknown attention backend {name!r}; choose one of {tuple(_BY_NAME)}")
+    previous, _forced.name = _forced.name, name
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def attend(request: Request) -> Result:
+    """Run `request` on the first back end that can serve it."""
+    device_type = request.query.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):  # Back ends choose their own precision.
+            return attend(request)
+    pattern, forced = request.pattern, _forced.name
+    if isinstance(pattern, Graph) and request.key_bias is not None:
+        by_edge = request.key_bias.to(request.precise_dtype)[pattern.edge_index[0], None]
+        bias = by_edge.expand(-1, request.query.shape[1]) if request.bias is None else request.bias + by_edge
+        request = request._replace(bias=bias, key_bias=None)
+    candidates = _BY_NAME[forced] if forced else _FOR_GRAPHS if isinstance(pattern, Graph) else _FOR_GROUPS
+    for backend in candidates:
+        if (reason := backend.refusal(request)) is None:
+            return backend.run(request)
+    if isinstance(pattern, Groups):
+        return _attend_as_graph(request, pattern)
+    raise ValueError(f"the {forced!r} attention backend cannot serve this call: {reason}")
+
+
+@torch.compiler.disable
+def _attend_as_graph(request: Request, groups: Groups) -> Result:
+    """Serve groups on a back end for graphs, with an edge for each pair."""
+    _, heads, size = request.query.shape
+    graph = groups.as_graph(bytes_per_edge=16 * heads * size)
+    cloud, row, column = pair_places(graph.edge_index, groups.queries, groups.keys)
+    shape = groups.queries.count, heads, groups.queries.longest, groups.keys.longest
+    bias = None if groups.mask is None else groups.mask.expand(shape)[cloud, :, row, column].to(request.precise_dtype)
+    out, _, weights = attend(request._replace(pattern=graph, bias=bias))
+    if not request.need_weights or weights is None:
+        return Result(out)
+    in_layout = weights.new_zeros(shape)
+    in_layout[cloud, :, row, column] = weights
+    return Result(out, None, in_layout)

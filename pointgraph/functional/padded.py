@@ -1,0 +1,137 @@
+"""Padded batches into `scaled_dot_product_attention`."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, scaled_dot_product_attention
+
+from pointgraph.checks import check_dense_size, is_traced
+from pointgraph.functional.request import Request, Result
+from pointgraph.functional.scatter import segment_softmax
+from pointgraph.patterns import Graph
+from pointgraph.patterns.buckets import Bucket
+from pointgraph.patterns.dense import pair_places
+from pointgraph.patterns.groups import Groups
+
+MAX_BATCH_ROWS = 65_535
+"""CUDA's fused attention kernels launch one grid row for each sample."""
+
+
+def refusal(request: Request) -> str | None:
+    """Why this back end cannot serve `request`, if it cannot."""
+    return None if request.edge_attr is None else "a dense mask cannot carry edge features"
+
+
+def run(request: Request) -> Result:
+    pattern = request.pattern
+    if isinstance(pattern, Graph):
+        return _attend_graph(request, pattern)
+    assert isinstance(pattern, Groups)
+    if request.need_weights:
+        _check_size("the attention weights", request, pattern)
+    if pattern.queries.shape is None or pattern.keys.shape is None:
+        return _attend_ragged(request, pattern)
+    query = request.query.unflatten(0, pattern.queries.shape)
+    key, value = request.key.unflatten(0, pattern.keys.shape), request.value.unflatten(0, pattern.keys.shape)
+    key_bias = None if request.key_bias is None else request.key_bias.reshape(pattern.keys.shape)
+    out, weights = _attend_batch(request, query, key, value, pattern.mask, key_bias)
+    return Result(out, None, weights)
+
+
+def _check_size(what: str, request: Request, groups: Groups) -> None:
+    pairs = groups.queries.count * groups.queries.longest * groups.keys.longest
+    num_bytes = 3 * pairs * request.query.shape[1] * request.precise_dtype.itemsize  # Logits, weights and a copy.
+    check_dense_size(what, num_bytes, request.query.device, "attend along a graph or a neighbourhood instead")
+
+
+def _attend_batch(
+    request: Request, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, key_bias: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Attention on `(b, T, h, d)` tensors. The output comes back as `(b * T, h, d)`."""
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if key_bias is not None:
+        key_bias = key_bias[:, None, None]
+        mask = key_bias if mask is None else torch.where(key_bias == -torch.inf, key_bias, mask + key_bias)
+    weights = None
+    if request.need_weights or 0 in (query.shape[0], query.shape[2], key.shape[2]):
+        precise = request.precise_dtype
+        logits = (query.to(precise) * request.scale) @ key.to(precise).mT
+        logits = logits if mask is None else logits + mask.to(precise)
+        shut = (logits == -torch.inf).all(-1, keepdim=True)
+        weights = logits.masked_fill(shut, 0).softmax(-1).masked_fill(shut, 0)
+        out = (dropout(weights, request.dropout_p) @ value.to(precise)).to(query.dtype)
+    else:
+        out = _fused_attention(request, query, key, value, mask)
+    return out.transpose(1, 2).flatten(0, 1), weights
+
+
+def _fused_attention(request: Request, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    if not query.is_cpu and query.shape[0] > MAX_BATCH_ROWS:
+        tensors = query, key, value, None if mask is None else mask.expand(query.shape[0], -1, -1, -1)
+        parts = [slice(start, start + MAX_BATCH_ROWS) for start in range(0, query.shape[0], MAX_BATCH_ROWS)]
+        return torch.cat([_fused_attention(request, *(t if t is None else t[part] for t in tensors)) for part in parts])  # type: ignore[arg-type]
+    shut = None
+    if mask is not None:
+        mask = mask.to(query.dtype)
+        if not query.is_cpu or is_traced():  # Only torch's own CPU kernel is known to give zeros for an empty row.
+            shut = (mask == -torch.inf).all(-1, keepdim=True)
+            mask = mask.masked_fill(shut, 0).expand(-1, -1, -1, key.shape[2]).contiguous()
+    scale = request.scale
+    if scale <= 0:  # Some kernels scale after masking, or take the scale's square root.
+        query, scale = query * scale, 1.0
+    out = scaled_dot_product_attention(query, key, value, mask, request.dropout_p, scale=scale)
+    return out if shut is None else out.masked_fill(shut, 0)
+
+
+def _bucket_mask(mask: Tensor, bucket: Bucket) -> Tensor:
+    mask = mask[:, :, : bucket.query_padding.shape[1], : bucket.key_padding.shape[1]]
+    mask = mask if len(mask) == 1 else mask.index_select(0, bucket.groups)
+    return torch.where(bucket.query_padding[:, None, :, None], 0, mask)
+
+
+@torch.compiler.disable
+def _attend_ragged(request: Request, groups: Groups) -> Result:
+    plan = groups.buckets
+    query_counts = [bucket.query_padding.numel() for bucket in plan.buckets]
+    key_counts = [bucket.key_padding.numel() for bucket in plan.buckets]
+    query = request.query.index_select(0, plan.query_rows)
+    key, value = request.key.index_select(0, plan.key_rows), request.value.index_select(0, plan.key_rows)
+    key_bias = query.new_zeros(len(key)) if request.key_bias is None else request.key_bias[plan.key_rows]
+    # What a query without keys gets. Summing nothing keeps the inputs in the graph, so that backward always works.
+    outs = [value[:0].sum(0, keepdim=True) + query[:0].sum() + key[:0].sum()]
+    all_weights = None
+    if request.need_weights:
+        all_weights = query.new_zeros(groups.queries.count, query.shape[1], *plan.longest, dtype=request.precise_dtype)
+    parts = query.split(query_counts), key.split(key_counts), value.split(key_counts), key_bias.split(key_counts)
+    for bucket, query, key, value, key_bias in zip(plan.buckets, *parts, strict=True):
+        query_shape, key_shape = bucket.query_padding.shape, bucket.key_padding.shape
+        masks_keys = bucket.pads_keys or request.key_bias is not None
+        out, weights = _attend_batch(
+            request,
+            query.unflatten(0, query_shape),
+            key.unflatten(0, key_shape),
+            value.unflatten(0, key_shape),
+            None if groups.mask is None else _bucket_mask(groups.mask, bucket),
+            key_bias.view(key_shape).masked_fill(bucket.key_padding, -torch.inf) if masks_keys else None,
+        )
+        outs.insert(-1, out)
+        if all_weights is not None and weights is not None:
+            padding = bucket.query_padding[:, None, :, None] | bucket.key_padding[:, None, None]
+            all_weights[bucket.groups, :, : query_shape[1], : key_shape[1]] = weights.masked_fill(padding, 0)
+    return Result(torch.cat(outs).index_select(0, plan.slots), None, all_weights)
+
+
+@torch.compiler.disable
+def _attend_graph(request: Request, graph: Graph) -> Result:
+    """The graph becomes a mask. A pair's entry is the log-sum-exp of its edges' biases."""
+    count = max(graph.query_clouds.count, graph.key_clouds.count)
+    queries, keys = graph.query_clouds.with_count(count), graph.key_clouds.with_count(count)
+    _check_size("the graph as a dense mask", request, Groups(queries, keys))
+    cloud, row, column = pair_places(graph.edge_index, queries, keys)
+    rows, columns = queries.longest, keys.longest
+    bias = request.bias
+    if bias is None:
+        bias = request.query.new_zeros((graph.num_edges, 1), dtype=request.precise_dtype)
+    shares, mask = segment_softmax(bias, (cloud * rows + row) * columns + column, count * rows * columns)
+    mask = mask.view(count, rows, columns, bias.shape[1]).permute(0, 3, 1, 2)
+    out, _, weights = run(request._replace(pattern=Groups(queries, keys, mask), bias=None))
+    return Result(out, None, weights[cloud, :, row, column] * shares if request.need_weights and weights is not None else None)

@@ -1,0 +1,253 @@
+"""Attention within groups of any size (clouds or windows), with no padding and no matrix of weights.
+
+A tile of queries lies across the vector lanes while blocks of keys stream past, so the running softmax needs no
+reduction across lanes. Each output has one writer and a fixed order of summation.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pointgraph.clouds import Layout
+from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
+from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, where
+
+# Eight accumulators of this many floats must fit in the registers.
+_LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+_KEY_BLOCK = 64
+_QUERIES_PER_ITEM = 512
+_WORK_PER_TASK = 2**22  # Pairs x head size.
+
+
+@helper
+def _multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: Any, out: Any, add: Any) -> None:
+    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns. `rows` is rounded up to 8."""
+    for row in range(np.uint64(0), np.uint64(rows), np.uint64(8)):
+        r1, r2, r3, r4 = row + np.uint64(1), row + np.uint64(2), row + np.uint64(3), row + np.uint64(4)
+        r5, r6, r7 = row + np.uint64(5), row + np.uint64(6), row + np.uint64(7)
+        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros
+        for step in range(np.uint64(depth)):
+            line = load(right, step, column, zeros)
+            s0, s1 = s0 + line * left[row, step], s1 + line * left[r1, step]
+            s2, s3 = s2 + line * left[r2, step], s3 + line * left[r3, step]
+            s4, s5 = s4 + line * left[r4, step], s5 + line * left[r5, step]
+            s6, s7 = s6 + line * left[r6, step], s7 + line * left[r7, step]
+        _put(out, row, column, s0, s1, add)
+        _put(out, r2, column, s2, s3, add)
+        _put(out, r4, column, s4, s5, add)
+        _put(out, r6, column, s6, s7, add)
+
+
+@helper
+def _put(out: Any, row: Any, column: Any, first: Any, second: Any, add: Any) -> None:
+    below = row + np.uint64(1)
+    store(out, row, column, first + load(out, row, column, first) if add else first)
+    store(out, below, column, second + load(out, below, column, second) if add else second)
+
+
+@helper
+def _aligned_zeros(rows: Any, columns: Any, like: Any) -> Any:
+    block = np.zeros(rows * columns + 16, like.dtype)
+    first = -np.int64(block.ctypes.data) % 64 // block.itemsize
+    return block[first : first + rows * columns].reshape((rows, columns))
+
+
+@helper
+def _row(order: Any, place: Any) -> Any:
+    return np.uint64(order[place] if len(order) else place)
+
+
+@helper
+def _gather(source: Any, order: Any, first: Any, count: Any, column: Any, head: Any, out: Any) -> None:
+    for i in range(count):
+        store(out, i, 0, load(source, _row(order, first + i), column, head))
+
+
+@helper
+def _transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
+    for i in range(np.uint64(rows)):
+        for j in range(np.uint64(columns)):
+            out[j, i] = source[i, j]
+
+
+@helper
+def _logits(zeros: Any, keys: Any, count: Any, size: Any, tile: Any, bias: Any, order: Any, first: Any, out: Any) -> None:
+    _multiply(zeros, keys, count, size, tile, 0, out, False)
+    if len(bias):
+        for j in range(count):
+            store(out, j, 0, load(out, j, 0, zeros) + bias[_row(order, first + j)])
+
+
+@Kernel
+def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, items: Any, cuts: Any) -> int:
+    """List items (group, head, first query, last query) and cut them into tasks of similar cost."""
+    count = tasks = work = 0
+    for group in range(len(query_ptr) - 1):
+        for head in range(heads):
+            for first in range(query_ptr[group], max(query_ptr[group + 1], query_ptr[group] + 1), span):
+                last = min(first + span, query_ptr[group + 1])
+                items[count, 0], items[count, 1], items[count, 2], items[count, 3] = group, head, first, last
+                count += 1
+                work += (last - first + _LANES) * (key_ptr[group + 1] - key_ptr[group] + 16) * size
+                if work >= _WORK_PER_TASK:
+                    tasks, work = tasks + 1, 0
+                    cuts[tasks] = count
+    cuts[0], cuts[tasks + 1] = 0, count
+    return tasks + (work > 0)
+
+
+@helper
+def _most_keys(items: Any, first: Any, last: Any, key_ptr: Any) -> Any:
+    most = 0
+    for item in range(first, last):
+        most = max(most, key_ptr[items[item, 0] + 1] - key_ptr[items[item, 0]])
+    return most + 8
+
+
+@Kernel
+def _forward(
+    task: int, _: int, items: Any, cuts: Any, query_order: Any, key_ptr: Any, key_order: Any, query: Any, key: Any,
+    value: Any, bias: Any, out: Any, statistics: Any, scale: float, lowest: float, size: Any, padded: Any,
+) -> None:  # fmt: skip
+    most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
+    keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
+    rows, weights = _aligned_zeros(_LANES, padded, statistics), _aligned_zeros(_KEY_BLOCK, _LANES, statistics)
+    tile, mixed = _aligned_zeros(padded, _LANES, statistics), _aligned_zeros(padded, _LANES, statistics)
+    zeros, head_zeros = full(statistics, _LANES, 0), full(statistics, size, 0)
+    for item in range(cuts[task], cuts[task + 1]):
+        group, head = items[item, 0], items[item, 1]
+        first_key, num_keys = key_ptr[group], key_ptr[group + 1] - key_ptr[group]
+        _gather(key, key_order, first_key, num_keys, head * size, head_zeros, keys)
+        _gather(value, key_order, first_key, num_keys, head * size, head_zeros, values)
+        for first in range(items[item, 2], items[item, 3], _LANES):
+            used = min(_LANES, items[item, 3] - first)
+            _gather(query, query_order, first, used, head * size, head_zeros, rows)
+            _transpose(rows, used, size, tile)
+            for channel in range(size):
+                store(tile, channel, 0, load(tile, channel, 0, zeros) * scale)
+                store(mixed, channel, 0, zeros)
+            top, total = zeros + lowest, zeros  # Finite, so that a row of -inf gives zeros and not NaN.
+            for block in range(0, num_keys, _KEY_BLOCK):
+                count = min(_KEY_BLOCK, num_keys - block)
+                _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
+                previous = top
+                for j in range(count):
+                    logit = load(weights, j, 0, zeros)
+                    top = where(logit > top, logit, top)
+                shrink, added = exp(previous - top), zeros
+                for j in range(count):
+                    weight = exp(load(weights, j, 0, zeros) - top)
+                    store(weights, j, 0, weight)
+                    added += weight
+                total = total * shrink + added
+                for channel in range(size):
+                    store(mixed, channel, 0, load(mixed, channel, 0, zeros) * shrink)
+                _multiply(zeros, values[block:].T, size, count, weights, 0, mixed, True)
+            inverse = where(total == 0, 0, 1 / total)
+            for channel in range(size):
+                store(mixed, channel, 0, load(mixed, channel, 0, zeros) * inverse)
+            _transpose(mixed, size, used, rows)
+            store(weights, 0, 0, top)
+            store(weights, 1, 0, inverse)
+            for i in range(used):
+                row = _row(query_order, first + i)
+                store(out, row, head * size, load(rows, i, 0, size))
+                statistics[row, 2 * head], statistics[row, 2 * head + 1] = weights[0, i], weights[1, i]
+
+
+@Kernel
+def _backward(
+    task: int, _: int, items: Any, cuts: Any, query_order: Any, key_ptr: Any, key_order: Any, query: Any, key: Any,
+    value: Any, bias: Any, out: Any, statistics: Any, grad_out: Any, grad_query: Any, grad_key: Any, grad_value: Any,
+    scale: float, size: Any, padded: Any, piece: Any,
+) -> None:  # fmt: skip
+    most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
+    keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
+    grad_keys, grad_values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
+    queries, upstream = _aligned_zeros(_LANES, padded, statistics), _aligned_zeros(_LANES, padded, statistics)
+    tile, upstream_tile = _aligned_zeros(padded, _LANES, statistics), _aligned_zeros(padded, _LANES, statistics)
+    weights, grads = _aligned_zeros(_KEY_BLOCK, _LANES, statistics), _aligned_zeros(_KEY_BLOCK, _LANES, statistics)
+    grad_tile, by_query = _aligned_zeros(padded, _LANES, statistics), _aligned_zeros(3, _LANES, statistics)
+    zeros, head_zeros, piece_zeros = full(statistics, _LANES, 0), full(statistics, size, 0), full(statistics, piece, 0)
+    for item in range(cuts[task], cuts[task + 1]):
+        group, head = items[item, 0], items[item, 1]
+        column, first_key, num_keys = head * size, key_ptr[group], key_ptr[group + 1] - key_ptr[group]
+        _gather(key, key_order, first_key, num_keys, column, head_zeros, keys)
+        _gather(value, key_order, first_key, num_keys, column, head_zeros, values)
+        for j in range(num_keys):
+            store(grad_keys, j, 0, head_zeros)
+            store(grad_values, j, 0, head_zeros)
+        for first in range(items[item, 2], items[item, 3], _LANES):
+            used = min(_LANES, items[item, 3] - first)
+            _gather(query, query_order, first, used, column, head_zeros, queries)
+            _gather(grad_out, query_order, first, used, column, head_zeros, upstream)
+            _transpose(queries, used, size, tile)
+            _transpose(upstream, used, size, upstream_tile)
+            for channel in range(size):
+                store(tile, channel, 0, load(tile, channel, 0, zeros) * scale)
+                store(grad_tile, channel, 0, zeros)
+            for i in range(used):
+                row = _row(query_order, first + i)
+                by_query[0, i], by_query[1, i] = statistics[row, 2 * head], statistics[row, 2 * head + 1]
+                store(by_query, 2, i, sum_runs(load(out, row, column, size) * load(upstream, i, 0, size), 1))
+            top, inverse, mean = load(by_query, 0, 0, zeros), load(by_query, 1, 0, zeros), load(by_query, 2, 0, zeros)
+            for block in range(0, num_keys, _KEY_BLOCK):
+                count = min(_KEY_BLOCK, num_keys - block)
+                _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
+                _multiply(zeros, values[block:], count, size, upstream_tile, 0, grads, False)
+                for j in range(count):
+                    weight = exp(load(weights, j, 0, zeros) - top) * inverse
+                    store(weights, j, 0, weight)
+                    store(grads, j, 0, weight * (load(grads, j, 0, zeros) - mean))
+                _multiply(zeros, keys[block:].T, size, count, grads, 0, grad_tile, True)
+                for channel in range(0, size, piece):
+                    _multiply(piece_zeros, weights, count, used, upstream, channel, grad_values[block:], True)
+                    _multiply(piece_zeros, grads, count, used, queries, channel, grad_keys[block:], True)
+            _transpose(grad_tile, size, used, queries)
+            for i in range(used):
+                store(grad_query, _row(query_order, first + i), column, load(queries, i, 0, size) * scale)
+        for j in range(num_keys):
+            row = _row(key_order, first_key + j)
+            store(grad_key, row, column, load(grad_keys, j, 0, size) * scale)
+            store(grad_value, row, column, load(grad_values, j, 0, size))
+
+
+def _launch(
+    kernel: Kernel, span: int, queries: Layout, keys: Layout, shape: torch.Size, *arguments: Any
+) -> None:  # fmt: skip
+    num_queries, heads, size = shape
+    most = (len(queries.ptr) + num_queries // span) * heads
+    items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
+    tasks = _plan(queries.ptr, keys.ptr, heads, size, span, items, cuts)
+    query_order, key_order = (cuts[:0] if side.order is None else side.order for side in (queries, keys))
+    kernel.parallel(tasks, 1, items, cuts, query_order, keys.ptr, key_order, *arguments)
+
+
+def _widths(size: int) -> tuple[Const, Const, Const]:
+    """A head's channels, the same rounded up for the scratch space, and how many of them one vector takes."""
+    piece = min(_LANES, max(8, 1 << (size - 1).bit_length()))
+    return Const(size), Const(-(-size // piece) * piece), Const(piece)
+
+
+def forward(
+    queries: Layout, keys: Layout, query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor, out: Tensor,
+    statistics: Tensor, scale: float,
+) -> None:  # fmt: skip
+    """Fill `out`, and `(N, 2 h)` `statistics` for `backward`. An empty `key_bias` means none."""
+    _launch(
+        _forward, _QUERIES_PER_ITEM, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias, as_rows(out),
+        statistics, scale, torch.finfo(statistics.dtype).min, *_widths(query.shape[2])[:2],
+    )  # fmt: skip
+
+
+def backward(
+    queries: Layout, keys: Layout, query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor, out: Tensor,
+    statistics: Tensor, grad_out: Tensor, grads: list[Tensor], scale: float,
+) -> None:  # fmt: skip
+    """Fill `grads`: those of query, key and value. One item takes all of a group's queries, so it owns the keys."""
+    _launch(
+        _backward, len(query) + 1, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias, as_rows(out),
+        statistics, as_rows(grad_out), *map(as_rows, grads), scale, *_widths(query.shape[2]),
+    )  # fmt: skip

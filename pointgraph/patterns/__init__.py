@@ -1,0 +1,8 @@
+"""Who may attend to whom: prepared patterns, neighbourhoods and masks."""
+
+from pointgraph.patterns.base import Pattern
+from pointgraph.patterns.dense import attention_mask
+from pointgraph.patterns.graph import Graph
+from pointgraph.patterns.neighborhoods import KNN, Global, Neighborhood, Radius, Window
+
+__all__ = ["KNN", "Global", "Graph", "Neighborhood", "Pattern", "Radius", "Window", "attention_mask"]

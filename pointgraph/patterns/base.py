@@ -1,0 +1,57 @@
+"""What every prepared pattern has."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pointgraph.checks import require
+from pointgraph.clouds import Clouds
+
+
+class Pattern(ABC):
+    """Who may attend to whom, checked and built once for any number of layers.
+
+    `Graph` makes one from an `edge_index`, and a neighbourhood makes one when called on points. A pattern keeps
+    copies, so later changes to the tensors it came from do not reach it.
+    """
+
+    def __init__(self, query_clouds: Clouds, key_clouds: Clouds) -> None:
+        self.query_clouds, self.key_clouds = query_clouds, key_clouds
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> Self:
+        """The same pattern on another device."""
+
+    @abstractmethod
+    def _stays_within(self, query_batch: Tensor, key_batch: Tensor) -> Tensor:
+        """Whether no query reaches a key of another cloud, as a scalar tensor."""
+
+    def check_fits(self, name: str, queries: Clouds, keys: Clouds) -> None:
+        """Refuse tokens other than those the pattern was made for."""
+        if self.query_clouds.num_rows != queries.num_rows or self.key_clouds.num_rows != keys.num_rows:
+            raise ValueError(
+                f"`{name}` was prepared for {self.query_clouds.num_rows} queries and {self.key_clouds.num_rows} keys, "
+                f"but got {queries.num_rows} and {keys.num_rows}; prepare it for these tokens"
+            )
+        if self.query_clouds.device != queries.device:
+            raise ValueError(
+                f"`{name}` is on {self.query_clouds.device} but the tokens are on {queries.device}; use its `to` method"
+            )
+        if queries.is_single and keys.is_single:
+            return
+        if self.query_clouds.is_single and self.key_clouds.is_single:
+            message = f"`{name}` links points of different clouds; prepare it with their `batch`"
+            require(self._stays_within(queries.batch, keys.batch), message)
+            return
+        message = f"`{name}` was prepared for another `batch`; prepare it for these tokens"
+        require((self.query_clouds.batch == queries.batch).all(), message)
+        if self.key_clouds is not self.query_clouds or keys is not queries:
+            require((self.key_clouds.batch == keys.batch).all(), message)
+
+
+def copy_pair(first: Clouds, second: Clouds, device: torch.device | str) -> tuple[Clouds, Clouds]:
+    """Copies of both on `device`; one object if they were one."""
+    copied = first.copy_to(torch.empty(0, device=device).device)
+    return copied, copied if second is first else second.copy_to(copied.device)

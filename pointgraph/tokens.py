@@ -1,0 +1,154 @@
+"""The input forms: dense, ragged and `Data`, read as `(N, C)` rows and given back as they came."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, Data
+
+from pointgraph.checks import check_device, check_float_tensor, describe
+from pointgraph.clouds import Clouds
+
+
+@dataclass
+class Tokens:
+    """How an input maps onto rows. Row `b * N + i` is token `i` of dense sample `b`."""
+
+    clouds: Clouds
+    dense_shape: tuple[int, int] | None
+    """`(B, N)` for dense input."""
+    batch_first: bool
+    padding: Tensor | None
+    """`(N,)` bool: rows that are only padding."""
+    key_bias: Tensor | None
+    """`(N,)` what the key padding mask adds to each row's logits as a key."""
+
+    def rows(self, x: Any) -> Tensor:
+        """The `(N, C)` rows of `x`, which has the form that was read."""
+        x = x.x if isinstance(x, Data) else x
+        return self._defuse(x if self.dense_shape is None else self._flatten(x))
+
+    def restore(self, rows: Tensor, like: Any) -> Any:
+        """`rows` in the form of the input `like`."""
+        if self.dense_shape is not None:
+            rows = rows.reshape(*self.dense_shape, rows.shape[1])
+            rows = rows if self.batch_first else rows.transpose(0, 1).contiguous()
+        if not isinstance(like, Data):
+            return rows
+        data = copy.copy(like)
+        data.x = rows
+        return data
+
+    def embedding(self, name: str, value: Tensor | None, channels: int) -> Tensor | None:
+        """The rows of a positional embedding, which is shaped like the tokens or broadcasts to them."""
+        if value is None:
+            return None
+        check_device(name, check_float_tensor(name, value), self.clouds.device)
+        shape = (*self._leading_shape(), channels)
+        given = value[None] if value.dim() == 2 and len(shape) == 3 and self.batch_first else value
+        if given.dim() != len(shape) or given.shape[-1] != channels or not broadcasts(given, shape):
+            raise ValueError(
+                f"`{name}` must be an embedding shaped like the tokens, {shape}, got {tuple(value.shape)}; "
+                "turn coordinates into one with `FourierEmbedding`"
+            )
+        return self.rows(given.expand(shape))
+
+    def coordinates(self, pos: Tensor) -> Tensor:
+        """The `(N, D)` rows of `pos`, with the padding's set to zero."""
+        if not isinstance(pos, Tensor):
+            raise TypeError(f"`pos` must be a tensor of coordinates, got {describe(pos)}")
+        check_device("pos", pos, self.clouds.device)
+        if pos.dim() == 3 and pos.shape[:2] == self._leading_shape():
+            pos = self._flatten(pos)
+        elif pos.dim() != 2 or pos.shape[0] != self.clouds.num_rows:
+            leading = ", ".join(map(str, self._leading_shape()))
+            raise ValueError(f"`pos` must have shape ({leading}, D), a row for each token, got {tuple(pos.shape)}")
+        return pos if self.padding is None else pos.masked_fill(self.padding[:, None], 0)
+
+    def real_rows(self) -> Tensor | None:
+        """The rows that are not padding, or `None` without a key padding mask."""
+        return None if self.padding is None else (~self.padding).nonzero()[:, 0]
+
+    def _leading_shape(self) -> tuple[int, ...]:
+        if self.dense_shape is None:
+            return (self.clouds.num_rows,)
+        return self.dense_shape if self.batch_first else self.dense_shape[::-1]
+
+    def _flatten(self, dense: Tensor) -> Tensor:
+        return (dense if self.batch_first else dense.transpose(0, 1)).flatten(0, 1)
+
+    def _defuse(self, rows: Tensor) -> Tensor:
+        """Zero the padding that holds NaN or would overflow: even a zero weight or gradient would spread it."""
+        if self.padding is None:
+            return rows
+        wide = rows.detach().to(torch.promote_types(rows.dtype, torch.float32))
+        harmless = torch.linalg.vector_norm(wide, dim=1) < torch.finfo(rows.dtype).max ** 0.5
+        return rows.masked_fill((self.padding & ~harmless)[:, None], 0)
+
+
+def broadcasts(value: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether `value`, which has as many axes, can expand to `shape`."""
+    return all(size == wanted or size == 1 for size, wanted in zip(value.shape, shape, strict=True))
+
+
+def as_additive(mask: Tensor) -> Tensor:
+    """A bool mask as a float one: `True` means ignore."""
+    if mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=torch.float32).masked_fill(mask, -torch.inf)
+
+
+def attribute(x: Any, name: str, override: Any = None) -> Any:
+    """An explicit argument, or failing that the attribute of a `Data` input."""
+    return getattr(x, name, None) if override is None and isinstance(x, Data) else override
+
+
+def read_tokens(
+    x: Any,
+    channels: int | None,
+    batch: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    *,
+    batch_first: bool = True,
+    batch_size: int | None = None,
+    names: tuple[str, str, str] = ("x", "batch", "key_padding_mask"),
+) -> Tokens:
+    """Check an input and work out its form. `names` are the caller's for the input, its ids and its padding."""
+    name, batch_name, padding_name = names
+    if isinstance(x, Data):
+        if batch is None:
+            batch = attribute(x, "batch")
+            batch_size = x.num_graphs if isinstance(x, Batch) else batch_size
+        if (x := attribute(x, "x")) is None:
+            raise ValueError(f"`{name}` is a Data object without `x`; set `data.x` to the points' (N, C) features")
+    elif not isinstance(x, Tensor):
+        raise TypeError(f"`{name}` must be a tensor, Data or Batch, got {describe(x)}")
+    check_float_tensor(name, x)
+    if x.dim() not in (2, 3) or (channels is not None and x.shape[-1] != channels):
+        width = channels or "C"
+        dense = f"(B, N, {width})" if batch_first else f"(N, B, {width})"
+        raise ValueError(f"`{name}` must have {width} channels, as (N, {width}) or {dense}, got {tuple(x.shape)}")
+
+    dense_shape = None
+    if x.dim() == 2:
+        clouds = Clouds(batch, x.shape[0], x.device, batch_size, batch_name)
+    elif batch is None:
+        dense_shape = (x.shape[0], x.shape[1]) if batch_first else (x.shape[1], x.shape[0])
+        clouds = Clouds.uniform(*dense_shape, x.device)
+    else:
+        raise ValueError(f"`{batch_name}` goes with (N, C) tokens, but `{name}` is dense, {tuple(x.shape)}; leave it out")
+    if key_padding_mask is None:
+        return Tokens(clouds, dense_shape, batch_first, None, None)
+    key_bias = _read_padding(padding_name, key_padding_mask, dense_shape or (x.shape[0],), x.device)
+    return Tokens(clouds, dense_shape, batch_first, key_bias == -torch.inf, key_bias)
+
+
+def _read_padding(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise TypeError(f"`{name}` must be a bool tensor (True means padding) or a float one, got {describe(mask)}")
+    if mask.shape != shape:
+        raise ValueError(f"`{name}` must have shape {shape}, got {tuple(mask.shape)}")
+    check_device(name, mask, device)
+    return as_additive(mask).reshape(-1)
