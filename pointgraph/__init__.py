@@ -1,0 +1,59 @@
+"""Graph-native transformer layers for point clouds."""
+
+from pointgraph import functional, models, tiling, transforms
+from pointgraph.functional import attention_backend
+from pointgraph.geometry import curve_order, fps, knn, knn_graph, knn_interpolate, radius, radius_graph
+from pointgraph.layers import (
+    Attention,
+    FourierEmbedding,
+    PatchEmbedding,
+    RelativeEncoding,
+    RotaryEncoding,
+    TransformerBlock,
+    TransformerConv,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+    VoxelPool,
+)
+from pointgraph.models import PointEncoder, PointUNet
+from pointgraph.patterns import KNN, Global, Graph, Pattern, Radius, Window, attention_mask
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "KNN",
+    "Attention",
+    "FourierEmbedding",
+    "Global",
+    "Graph",
+    "PatchEmbedding",
+    "Pattern",
+    "PointEncoder",
+    "PointUNet",
+    "Radius",
+    "RelativeEncoding",
+    "RotaryEncoding",
+    "TransformerBlock",
+    "TransformerConv",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "VoxelPool",
+    "Window",
+    "attention_backend",
+    "attention_mask",
+    "curve_order",
+    "fps",
+    "functional",
+    "knn",
+    "knn_graph",
+    "knn_interpolate",
+    "models",
+    "radius",
+    "radius_graph",
+    "tiling",
+    "transforms",
+]

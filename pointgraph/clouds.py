@@ -94,12 +94,20 @@ class Clouds:
 
     def check(self, may_wait: bool) -> None:
         """Check the ids now. Unless the caller `may_wait` for an accelerator, a failure there shows up later."""
-        if self._batch is None or self._batch.is_meta:
-            return
-        if not is_traced() and (may_wait or self._batch.is_cpu):
-            _ = self.count
-        else:
-            require((self._batch >= 0).all(), f"`{self.name}` must not be negative")
+        if self.count_if_known(may_wait) is None:
+            require((self.batch >= 0).all(), f"`{self.name}` must not be negative")
+
+    def count_if_known(self, may_wait: bool) -> int | None:
+        """`count`, unless reading it would break a compiled graph or wait for an accelerator unasked."""
+        if self._batch is None or (not is_traced() and not self._batch.is_meta and (may_wait or self._batch.is_cpu)):
+            return self.count
+        return self._stated_count if self._count is None else self._count
+
+    def count_on_device(self) -> Tensor:
+        """`count` as a scalar tensor."""
+        if (count := self.count_if_known(may_wait=False)) is not None:
+            return torch.full((), count, device=self.device)
+        return torch.nn.functional.pad(self.batch + 1, (0, 1)).max()
 
     @property
     def batch(self) -> Tensor:
@@ -114,6 +122,8 @@ class Clouds:
         """Number of clouds, empty ones included."""
         if self.shape is not None:
             return self.shape[0]
+        if self._stated_count is not None and is_traced():
+            return self._stated_count
         if self._count is None:
             self._count = self._read_count()
         return self._count

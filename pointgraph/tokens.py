@@ -2,14 +2,17 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
-from pointgraph.checks import check_device, check_float_tensor, describe
+from pointgraph.checks import autocast_dtype, check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
+
+Input = TypeVar("Input", bound=Tensor | Data)
+"""Layers return the form that they were given."""
 
 
 @dataclass
@@ -114,8 +117,12 @@ def read_tokens(
     batch_first: bool = True,
     batch_size: int | None = None,
     names: tuple[str, str, str] = ("x", "batch", "key_padding_mask"),
+    like: torch.nn.Module | None = None,
 ) -> Tokens:
-    """Check an input and work out its form. `names` are the caller's for the input, its ids and its padding."""
+    """Check an input and work out its form.
+
+    `names` are the caller's for the input, its ids and its padding. The input must suit the weight of `like`.
+    """
     name, batch_name, padding_name = names
     if isinstance(x, Data):
         if batch is None:
@@ -127,9 +134,11 @@ def read_tokens(
         raise TypeError(f"`{name}` must be a tensor, Data or Batch, got {describe(x)}")
     check_float_tensor(name, x)
     if x.dim() not in (2, 3) or (channels is not None and x.shape[-1] != channels):
-        width = channels or "C"
+        width = "C" if channels is None else channels
         dense = f"(B, N, {width})" if batch_first else f"(N, B, {width})"
         raise ValueError(f"`{name}` must have {width} channels, as (N, {width}) or {dense}, got {tuple(x.shape)}")
+    if isinstance(weight := getattr(like, "weight", None), Tensor):
+        _check_suits(name, x, weight)
 
     dense_shape = None
     if x.dim() == 2:
@@ -138,11 +147,20 @@ def read_tokens(
         dense_shape = (x.shape[0], x.shape[1]) if batch_first else (x.shape[1], x.shape[0])
         clouds = Clouds.uniform(*dense_shape, x.device)
     else:
-        raise ValueError(f"`{batch_name}` goes with (N, C) tokens, but `{name}` is dense, {tuple(x.shape)}; leave it out")
+        raise ValueError(
+            f"`{batch_name}` goes with (N, C) tokens, but `{name}` is dense, {tuple(x.shape)}; leave it out"
+        )
     if key_padding_mask is None:
         return Tokens(clouds, dense_shape, batch_first, None, None)
     key_bias = _read_padding(padding_name, key_padding_mask, dense_shape or (x.shape[0],), x.device)
     return Tokens(clouds, dense_shape, batch_first, key_bias == -torch.inf, key_bias)
+
+
+def _check_suits(name: str, x: Tensor, weight: Tensor) -> None:
+    if x.device != weight.device and not weight.is_meta:  # Offloading keeps weights there between calls.
+        raise ValueError(f"`{name}` is on {x.device} but the layer is on {weight.device}; move them to one device")
+    if x.dtype != weight.dtype and (autocast_dtype(x) is None or weight.dtype == torch.float64):
+        raise TypeError(f"`{name}` is {x.dtype} but the layer is {weight.dtype}; convert one with `.to`")
 
 
 def _read_padding(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:

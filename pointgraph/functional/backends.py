@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from pointgraph.checks import autocast_dtype
 from pointgraph.functional import fused, fused_groups, padded, scatter, varlen
 from pointgraph.functional.request import Request, Result
 from pointgraph.patterns import Graph
@@ -44,9 +45,8 @@ def attention_backend(name: str) -> Iterator[None]:
 
 def attend(request: Request) -> Result:
     """Run `request` on the first back end that can serve it."""
-    device_type = request.query.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):  # Back ends choose their own precision.
+    if autocast_dtype(request.query) is not None:
+        with torch.autocast(request.query.device.type, enabled=False):  # Back ends choose their own precision.
             return attend(request)
     pattern, forced = request.pattern, _forced.name
     if isinstance(pattern, Graph) and request.key_bias is not None:

@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_device, check_float_tensor, check_probability, describe
+from pointgraph.checks import autocast_dtype, check_device, check_float_tensor, check_probability, describe
 from pointgraph.clouds import Clouds
 from pointgraph.functional.backends import attend
 from pointgraph.functional.request import Request
@@ -70,9 +70,7 @@ def _read_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
     if key.shape[1:] != query.shape[1:] or value.shape[:2] != key.shape[:2]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
         raise ValueError(f"`query`, `key` and `value` must have shapes (T, h, d), (S, h, d), (S, h, d), got {shapes}")
-    device_type = query.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type) and query.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device_type)
+    if (dtype := autocast_dtype(query)) is not None:
         return query.to(dtype), key.to(dtype), value.to(dtype)
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"`query`, `key` and `value` must share a dtype, got {query.dtype}, {key.dtype}, {value.dtype}")

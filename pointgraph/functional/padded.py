@@ -134,4 +134,6 @@ def _attend_graph(request: Request, graph: Graph) -> Result:
     shares, mask = segment_softmax(bias, (cloud * rows + row) * columns + column, count * rows * columns)
     mask = mask.view(count, rows, columns, bias.shape[1]).permute(0, 3, 1, 2)
     out, _, weights = run(request._replace(pattern=Groups(queries, keys, mask), bias=None))
-    return Result(out, None, weights[cloud, :, row, column] * shares if request.need_weights and weights is not None else None)
+    return Result(
+        out, None, weights[cloud, :, row, column] * shares if request.need_weights and weights is not None else None
+    )

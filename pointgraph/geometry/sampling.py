@@ -77,7 +77,9 @@ def _sample_counts(
 ) -> Tensor:
     def per_cloud(name: str, value: Tensor) -> Tensor:
         if value.dim() > 1 or value.numel() not in (1, len(sizes)):
-            raise ValueError(f"`{name}` must be one number or one for each of {len(sizes)} clouds, got {describe(value)}")
+            raise ValueError(
+                f"`{name}` must be one number or one for each of {len(sizes)} clouds, got {describe(value)}"
+            )
         return value.to(sizes.device)
 
     if num_samples is None:

@@ -43,7 +43,9 @@ def voxelize(pos: Tensor, size: float, batch: Tensor | None = None) -> Voxels:
     cells = ((pos - cloud_extremes(pos, clouds, "amin")) / size + _WALL_TOLERANCE).floor_().unbind(1)
     extents = (torch.stack([column.max() for column in cells]) + 1).tolist()
     if clouds.count * math.prod(extents) >= 2**62:
-        raise ValueError(f"`voxel_size` {size} cuts the clouds into over 2**62 voxels; use larger ones or drop outliers")
+        raise ValueError(
+            f"`voxel_size` {size} cuts the clouds into over 2**62 voxels; use larger ones or drop outliers"
+        )
     keys = clouds.batch
     for column, extent in zip(cells, extents, strict=True):
         keys = column.long().add_(keys, alpha=int(extent))

@@ -69,7 +69,9 @@ def attention_mask(
     clouds = Clouds(batch, check_count("num_nodes", num_nodes, 0), edge_index.device, batch_size)
     count, length = clouds.count, clouds.longest
     fix = "pass the edge_index itself as the mask"
-    check_dense_size(f"a mask of shape {(count, 1, length, length)}", count * length**2 * dtype.itemsize, clouds.device, fix)
+    check_dense_size(
+        f"a mask of shape {(count, 1, length, length)}", count * length**2 * dtype.itemsize, clouds.device, fix
+    )
     cloud, row, column = pair_places(graph_between(edge_index, clouds, clouds).edge_index, clouds, clouds)
     cells, repeats = ((cloud * length + row) * length + column).unique(return_counts=True)
     mask = torch.full((count, length, length), -torch.inf, dtype=dtype, device=clouds.device)

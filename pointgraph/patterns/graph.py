@@ -71,7 +71,9 @@ class Graph(Pattern):
         return (key_batch.index_select(0, self._edges[0]) == query_batch.index_select(0, self._edges[1])).all()
 
     def __repr__(self) -> str:
-        return f"Graph(sources={self.key_clouds.num_rows}, targets={self.query_clouds.num_rows}, edges={self.num_edges})"
+        return (
+            f"Graph(sources={self.key_clouds.num_rows}, targets={self.query_clouds.num_rows}, edges={self.num_edges})"
+        )
 
 
 def graph_between(edge_index: Tensor, query_clouds: Clouds, key_clouds: Clouds) -> Graph:

@@ -73,7 +73,9 @@ def _transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
 
 
 @helper
-def _logits(zeros: Any, keys: Any, count: Any, size: Any, tile: Any, bias: Any, order: Any, first: Any, out: Any) -> None:
+def _logits(
+    zeros: Any, keys: Any, count: Any, size: Any, tile: Any, bias: Any, order: Any, first: Any, out: Any
+) -> None:
     _multiply(zeros, keys, count, size, tile, 0, out, False)
     if len(bias):
         for j in range(count):

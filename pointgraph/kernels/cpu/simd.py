@@ -160,6 +160,32 @@ def tile(vector: Any, times: Any) -> Any:
     return Vector(vector.dtype, len(lanes)), lambda context, builder, value, _: _pick(builder, value, lanes)
 
 
+@primitive
+def shuffle_pairs(vector: Any, first: Any, second: Any) -> Any:
+    """Rebuild each pair from its own lanes: with 1 and 0, `a b c d` becomes `b a d c`."""
+    lanes = [pair + side.literal_value for pair in range(0, vector.size, 2) for side in (first, second)]
+    return vector, lambda context, builder, value, *_: _pick(builder, value, lanes)
+
+
+@primitive
+def join(left: Any, right: Any) -> Any:
+    """One vector after the other."""
+    size = left.size + right.size
+
+    def emit(context: Any, builder: Any, first: Any, second: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(_I32, size), [*range(left.size), *range(size, size + right.size)])
+        return builder.shuffle_vector(_pick(builder, first, range(size)), _pick(builder, second, range(size)), lanes)
+
+    return Vector(left.dtype, size), emit
+
+
+@primitive
+def narrow(vector: Any, like: Any) -> Any:
+    """`vector` in the type of `like`, which is no wider."""
+    result = Vector(like.dtype, vector.size)
+    return result, lambda context, builder, value, _: builder.fptrunc(value, context.get_value_type(result))
+
+
 def _fold(builder: Any, value: Any, groups: int, width: int) -> Any:
     """Add up, within each of `groups` runs of lanes, its pieces of `width` lanes."""
     length = value.type.count // groups

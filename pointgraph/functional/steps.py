@@ -1,0 +1,139 @@
+"""Per-token operations with explicit gradients, which `rowwise` chains over slices of rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pointgraph.checks import autocast_dtype
+
+# oneDNN uses the full vector width on every x86 processor, where the default BLAS does so only on Intel's.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+ONEDNN_MIN_WORK = 2**22
+"""Multiply-adds below which oneDNN's call costs more than it saves."""
+_ONEDNN_ROW_STEP = 64  # It compiles for each shape, so row counts are rounded up.
+
+Parameters = Sequence[Any]
+
+
+def _uses_onednn(rows: Tensor, columns: int) -> bool:
+    if not _HAS_ONEDNN or rows.dtype != torch.float32 or torch.is_grad_enabled():
+        return False
+    return rows.numel() * columns >= ONEDNN_MIN_WORK and torch.backends.mkldnn.enabled
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _uses_onednn(x, weight.shape[0]):
+        return F.linear(x, weight, bias)
+    if spare := -x.shape[0] % _ONEDNN_ROW_STEP:
+        return _onednn_linear(F.pad(x, (0, 0, 0, spare)), weight, bias)[:-spare]
+    return _onednn_linear(x, weight, bias)
+
+
+def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x`. oneDNN copies its first operand, which pays only when both are wide."""
+    if min(grad.shape[1], x.shape[1]) < 96 or x.shape[0] % _ONEDNN_ROW_STEP or not _uses_onednn(x, grad.shape[1]):
+        return grad.t() @ x
+    return _onednn_linear(grad.t(), x.t()) if grad.shape[1] <= x.shape[1] else _onednn_linear(x.t(), grad.t()).t()
+
+
+class Step:
+    """One operation on the rows `span` of a matrix. With gradients enabled, `forward` is differentiable."""
+
+    tensors: tuple[Tensor | None, ...] = ()
+    """Parameters and per-row operands, which come back as `parameters`."""
+
+    def take_tensors(self) -> tuple[Tensor | None, ...]:
+        """Hand `tensors` over to autograd, which frees them after backward or under checkpointing."""
+        tensors, self.tensors, self.num_tensors = self.tensors, (), len(self.tensors)
+        return tensors
+
+    def prepare(self, parameters: Parameters) -> Parameters:
+        """Work to do once for all slices."""
+        return parameters
+
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        """The result, and anything besides `x` that `backward` needs."""
+        raise NotImplementedError
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        """The gradients of `x` and of each of `tensors`."""
+        raise NotImplementedError
+
+
+class Linear(Step):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.tensors = weight, bias
+        self.cast = autocast_dtype(weight)
+        self.trains = weight.requires_grad
+
+    def prepare(self, parameters: Parameters) -> Parameters:
+        return [tensor if tensor is None or self.cast is None else tensor.to(self.cast) for tensor in parameters]
+
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        return _linear(x if self.cast is None else x.to(self.cast), *parameters), None
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        weight, bias = parameters
+        grad = grad.to(weight.dtype)
+        grad_weight = _weight_grad(grad, x.to(weight.dtype)) if self.trains else None
+        return _linear(grad, weight.t()).to(x.dtype), grad_weight, None if bias is None else grad.sum(0)
+
+
+class LayerNorm(Step):
+    def __init__(self, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        self.tensors, self.eps = (weight, bias), eps
+
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        out, *statistics = torch.native_layer_norm(x, x.shape[1:], parameters[0], parameters[1], self.eps)
+        return out, statistics
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        wanted = [True, *(tensor is not None for tensor in parameters)]
+        return torch.ops.aten.native_layer_norm_backward.default(grad, x, x.shape[1:], *memo, *parameters, wanted)
+
+
+class GELU(Step):
+    def __init__(self, approximate: str) -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        return F.gelu(x, approximate=self.approximate), None
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        return [torch.ops.aten.gelu_backward.default(grad, x, approximate=self.approximate)]
+
+
+class ReLU(Step):
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        return x.relu(), None
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        return [torch.ops.aten.threshold_backward.default(grad, x, 0)]
+
+
+class SiLU(Step):
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        return F.silu(x), None
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        return [torch.ops.aten.silu_backward.default(grad, x)]
+
+
+class Drop(Step):
+    """Zero whatever the bool `keep`, `(N, C)` or `(N, 1)`, leaves out, and scale up the rest."""
+
+    def __init__(self, keep: Tensor, p: float) -> None:
+        self.tensors, self.factor = (keep,), 1 / (1 - p) if p < 1 else 0.0
+
+    def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
+        return (x * parameters[0][span]).mul_(self.factor), None
+
+    def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
+        return self.forward(grad, parameters, span)[0], None

@@ -1,0 +1,126 @@
+"""Deciding, from a layer's arguments, who attends to whom."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from pointgraph.checks import check_device, check_float_tensor, describe, require
+from pointgraph.patterns import Graph, Neighborhood, Pattern
+from pointgraph.patterns.edges import read_edge_index
+from pointgraph.patterns.graph import graph_between
+from pointgraph.patterns.masks import is_dense_mask, read_mask
+from pointgraph.patterns.neighborhoods import is_local
+from pointgraph.tokens import Tokens, attribute
+
+
+@dataclass
+class Context:
+    """A call's arguments, read and checked. A stack hands one to each of its layers in place of the mask."""
+
+    tokens: Tokens
+    pattern: Pattern
+    pos: Tensor | None = None
+    """Coordinates, as given."""
+    edge_attr: Tensor | None = None
+    """Features of the pattern's edges."""
+    conv_graph: Graph | None = None
+    conv_edge_attr: Tensor | None = None
+    encodings: list[tuple[Any, Tensor]] = field(default_factory=list)
+    """What position encodings derived from `pos` and the pattern, for the stack's other layers."""
+
+
+def read_context(
+    x: Any,
+    tokens: Tokens,
+    mask: Any,
+    edge_index: Any,
+    edge_attr: Tensor | None,
+    pos: Tensor | None,
+    *,
+    heads: int,
+    neighborhood: Neighborhood | None,
+    edge_dim: int | None = None,
+    has_conv: bool = False,
+    conv_takes_edge_attr: bool = False,
+    mask_name: str = "mask",
+    stacked_heads: bool = False,
+) -> Context:
+    """A prepared pattern decides; otherwise the neighbourhood, the mask, `data.edge_index` or the whole cloud."""
+    mask, edge_index = _sort_arguments(mask, edge_index, mask_name)
+    if edge_index is not None and not has_conv and (mask is not None or neighborhood is not None):
+        rival = f"`{mask_name}`" if mask is not None else f"the neighborhood {neighborhood}"
+        raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` to use the graph; drop one")
+    if is_dense_mask(mask) and is_local(neighborhood):
+        raise ValueError(f"a float or bool `{mask_name}` cannot be combined with the neighborhood {neighborhood}")
+    if edge_attr is not None and edge_dim is None and not conv_takes_edge_attr:
+        raise ValueError("got `edge_attr`, but neither `edge_dim` nor a `conv` that takes it is set")
+
+    pos, edges = attribute(x, "pos", pos), attribute(x, "edge_index", edge_index)
+    follows_edges = mask is None and neighborhood is None and edges is not None
+    pattern: Pattern
+    if mask is None and neighborhood is not None and is_local(neighborhood):
+        tokens.clouds.check(may_wait=True)
+        pattern = neighborhood.prepare(tokens, pos)
+    else:
+        chosen = read_edge_index("edge_index", edges) if follows_edges else mask
+        pattern = read_mask(mask_name, chosen, tokens.clouds, tokens.clouds, heads, stacked_heads)
+        if tokens.clouds.is_single and not pattern.query_clouds.is_single:  # A prepared pattern knows the clouds.
+            tokens = replace(tokens, clouds=pattern.query_clouds)
+    context = Context(tokens, pattern, pos)
+    if not has_conv and edge_dim is None:
+        return context
+
+    # `owner` is the graph that `edge_attr` came with.
+    graph = pattern if isinstance(pattern, Graph) else None
+    given = graph
+    if not follows_edges:
+        given = (
+            None if edges is None else graph_between(read_edge_index("edge_index", edges), tokens.clouds, tokens.clouds)
+        )
+    owner = mask if edge_attr is not None and edge_index is None and isinstance(mask, Graph) else given
+    if edge_index is None or edge_index is attribute(x, "edge_index"):
+        edge_attr = attribute(x, "edge_attr", edge_attr)
+    if edge_dim is not None:
+        context.edge_attr = _attention_features(edge_attr, owner, graph, edge_dim)
+    if has_conv:
+        context.conv_graph = given or graph
+        if context.conv_graph is None:
+            raise ValueError("`conv` needs a graph: pass `edge_index`, or use a KNN or Radius neighborhood")
+        if conv_takes_edge_attr and edge_attr is not None:
+            context.conv_edge_attr = _features_of(context.conv_graph, edge_attr, owner)
+    return context
+
+
+def _sort_arguments(mask: Any, edge_index: Any, mask_name: str) -> tuple[Any, Tensor | None]:
+    """Either argument may hold a graph. Afterwards a raw one is the second, and any other mask the first."""
+    raw_mask = isinstance(mask, Tensor) and not is_dense_mask(mask)
+    if (raw_mask and edge_index is not None) or (isinstance(edge_index, Pattern) and mask is not None):
+        raise ValueError(f"got two masks at once, `{mask_name}` and `edge_index`; pass one")
+    if raw_mask:
+        read_edge_index(mask_name, mask)
+        return None, mask
+    return (edge_index, None) if isinstance(edge_index, Pattern) else (mask, edge_index)
+
+
+def _features_of(graph: Graph, edge_attr: Tensor, owner: Graph | None) -> Tensor:
+    """`edge_attr`, once it is known to describe the edges of `graph`."""
+    mismatch = "`edge_attr` only goes with the `edge_index` it came with, which is not the graph in use here"
+    if owner is None or owner.num_edges != graph.num_edges:
+        raise ValueError(mismatch)
+    if owner is not graph:
+        require((owner.edge_index == graph.edge_index).all(), mismatch)
+    if not isinstance(edge_attr, Tensor) or edge_attr.dim() == 0 or edge_attr.shape[0] != graph.num_edges:
+        raise ValueError(f"`edge_attr` must have a row for each of {graph.num_edges} edges, got {describe(edge_attr)}")
+    check_device("edge_attr", edge_attr, graph.query_clouds.device)
+    return edge_attr
+
+
+def _attention_features(edge_attr: Tensor | None, owner: Graph | None, graph: Graph | None, edge_dim: int) -> Tensor:
+    if graph is None or edge_attr is None:
+        raise ValueError("`edge_dim` is set, so attention needs an `edge_index` and the `edge_attr` that came with it")
+    edge_attr = check_float_tensor("edge_attr", _features_of(graph, edge_attr, owner))
+    columns = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
+    if columns.dim() != 2 or columns.shape[1] != edge_dim:
+        raise ValueError(f"`edge_attr` must have shape (E, edge_dim = {edge_dim}), got {tuple(edge_attr.shape)}")
+    return columns

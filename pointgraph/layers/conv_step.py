@@ -1,0 +1,72 @@
+"""Calling any `MessagePassing` layer with the arguments that it takes."""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import GINEConv
+from torch_geometric.utils import subgraph
+
+from pointgraph.checks import describe
+from pointgraph.geometry.points import cloud_extremes
+from pointgraph.layers.context import Context
+
+
+class ConvSignature(NamedTuple):
+    """The names under which a layer takes what a block can give it."""
+
+    edge_attr: str | None
+    needs_edge_attr: bool
+    takes_pos: bool
+    takes_batch: bool
+
+
+def read_signature(conv: object) -> ConvSignature:
+    """Inspect `conv` once, when the block is built."""
+    if not isinstance(conv, nn.Module):
+        raise TypeError(f"`conv` must be a MessagePassing layer, got {describe(conv)}")
+    parameters = inspect.signature(conv.forward).parameters
+    required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    name = next((name for name in ("edge_attr", "pseudo") if name in parameters), None)
+    if name not in required and getattr(conv, "edge_dim", 0) is None and not isinstance(conv, GINEConv):
+        name = None  # GATConv and its kin accept the argument even when they were built without a use for it.
+    if unknown := required - {"x", "edge_index", "pos", "batch", "args", "kwargs", name, next(iter(parameters))}:
+        raise ValueError(
+            f"`conv` needs {sorted(unknown)}, but a block has only x, edge_index, edge_attr, pos and batch"
+        )
+    needs = name in required or isinstance(conv, GINEConv)
+    return ConvSignature(name, needs, "pos" in parameters, "batch" in parameters)
+
+
+def run_conv(conv: nn.Module, signature: ConvSignature, x: Tensor, context: Context) -> Tensor:
+    """`conv` on the real rows and the edges among them. Padding gets zeros."""
+    assert context.conv_graph is not None
+    tokens, edge_index, edge_attr = context.tokens, context.conv_graph.edge_index, context.conv_edge_attr
+    if edge_attr is None and signature.needs_edge_attr:
+        raise ValueError(f"{type(conv).__name__} needs an `edge_index` and the `edge_attr` that came with it")
+    per_row = {"batch": tokens.clouds.batch} if signature.takes_batch else {}
+    if signature.takes_pos:
+        if context.pos is None:
+            raise ValueError(f"{type(conv).__name__} needs coordinates: pass `pos`, or a Data object that has it")
+        per_row["pos"] = _narrowed(tokens.coordinates(context.pos), x, context)
+    rows = tokens.real_rows()
+    if rows is not None:
+        edge_index, edge_attr = subgraph(rows, edge_index, edge_attr, relabel_nodes=True, num_nodes=x.shape[0])
+        per_row = {name: value[rows] for name, value in per_row.items()}
+    per_edge = {} if edge_attr is None or signature.edge_attr is None else {signature.edge_attr: edge_attr}
+    out = conv(x if rows is None else x[rows], edge_index=edge_index, **per_row, **per_edge)
+    if not isinstance(out, Tensor) or out.dim() != 2 or out.shape[1] != x.shape[1]:
+        raise ValueError(f"`conv` must return (N, {x.shape[1]}) features to add to the tokens, got {describe(out)}")
+    return out if rows is None else out.new_zeros(x.shape).index_copy(0, rows, out)
+
+
+def _narrowed(pos: Tensor, x: Tensor, context: Context) -> Tensor:
+    """`pos` in a type that `conv` can mix with `x`. Before digits are lost, each cloud moves to the origin."""
+    if pos.dtype.itemsize <= max(x.dtype.itemsize, 4):
+        return pos
+    clouds, padding = context.tokens.clouds, context.tokens.padding
+    real = pos.detach() if padding is None else pos.detach().masked_fill(padding[:, None], torch.inf)
+    return (
+        (pos - cloud_extremes(real, clouds, "amin").nan_to_num(posinf=0)).to(x.dtype) if len(pos) else pos.to(x.dtype)
+    )

@@ -1,0 +1,134 @@
+"""The DETR-style encoder layer."""
+
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from torch import Tensor
+
+from pointgraph.layers.context import Context, read_context
+from pointgraph.layers.detr_layer import DetrLayer
+from pointgraph.layers.heads import Weights
+from pointgraph.layers.parts import Options, Spec
+from pointgraph.patterns import Neighborhood
+from pointgraph.patterns.masks import Mask
+from pointgraph.patterns.neighborhoods import check_neighborhood
+from pointgraph.tokens import Input, read_tokens
+
+
+class TransformerEncoderLayer(DetrLayer):
+    """Self-attention, then a feed-forward, each in a residual. `pos` is added to queries and keys.
+
+    Args:
+        embed_dim: Channels; divisible by `num_heads`.
+        num_heads: Number of heads.
+        mlp_dim: Width of the feed-forward.
+        dropout: Dropout on the weights, in the feed-forward and on each branch.
+        act: A name that PyG knows, a class, an instance (copied), a function, or `None`.
+        act_kwargs: Arguments for `act`.
+        norm_first: Normalise each sub-block's input; otherwise each residual sum.
+        batch_first: Dense input is `(B, S, C)` instead of `(S, B, C)`.
+        layer_norm_eps: The norms' epsilon.
+        bias: Give the linears and norms a bias.
+        neighborhood: `KNN`, `Radius`, `Window` or `Global`. It reads `data.pos`; with plain tensors, pass a prepared
+            pattern as the mask instead.
+
+    Shape:
+        `(S, B, embed_dim)`, `(N, embed_dim)` or `Data`, returned in the same form.
+
+    Example:
+        >>> import torch
+        >>> TransformerEncoderLayer(32, 4, 64, 0.0)(torch.randn(10, 2, 32), pos=torch.randn(10, 2, 32)).shape
+        torch.Size([10, 2, 32])
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        mlp_dim: int,
+        dropout: float,
+        *,
+        act: Spec = "relu",
+        act_kwargs: Options = None,
+        norm_first: bool = True,
+        batch_first: bool = False,
+        layer_norm_eps: float = 1e-5,
+        bias: bool = True,
+        neighborhood: Neighborhood | None = None,
+    ) -> None:
+        super().__init__(
+            embed_dim,
+            num_heads,
+            mlp_dim,
+            dropout,
+            act,
+            act_kwargs,
+            norm_first,
+            batch_first,
+            layer_norm_eps,
+            bias,
+            False,
+        )
+        self.neighborhood = check_neighborhood(neighborhood)
+
+    @overload
+    def forward(
+        self, src: Input, src_mask: Mask = ..., src_key_padding_mask: Tensor | None = ..., pos: Tensor | None = ..., *,
+        batch: Tensor | None = ..., edge_index: Mask = ..., return_attention_weights: Literal[False] = ...,
+    ) -> Input: ...  # fmt: skip
+
+    @overload
+    def forward(
+        self, src: Input, src_mask: Mask = ..., src_key_padding_mask: Tensor | None = ..., pos: Tensor | None = ..., *,
+        batch: Tensor | None = ..., edge_index: Mask = ..., return_attention_weights: Literal[True],
+    ) -> tuple[Input, Weights]: ...  # fmt: skip
+
+    def forward(
+        self,
+        src: Any,
+        src_mask: Mask = None,
+        src_key_padding_mask: Tensor | None = None,
+        pos: Tensor | None = None,
+        *,
+        batch: Tensor | None = None,
+        edge_index: Mask = None,
+        return_attention_weights: bool = False,
+    ) -> Any:
+        """Apply the layer.
+
+        Args:
+            src: Dense tokens, `(N, C)`, `Data` or `Batch`.
+            src_mask: A float or bool tensor (`(S, S)`, `(B * h, S, S)` or 4-D), an `edge_index` or a prepared pattern.
+            src_key_padding_mask: `(B, S)` or `(N,)`; `True` marks padding.
+            pos: An embedding shaped like the tokens. `data.pos` is never taken for it.
+            batch: `(N,)` cloud ids, in any order.
+            edge_index: A graph, in place of `src_mask`.
+            return_attention_weights: Also return each head's weights, before dropout.
+
+        Returns:
+            The new tokens in the form of `src`, or `(tokens, weights)`.
+        """
+        if isinstance(src_mask, Context):
+            context = src_mask
+        else:
+            context = self._read(src, src_mask, batch, edge_index, src_key_padding_mask)
+        tokens = context.tokens
+        pos = tokens.embedding("pos", pos, self.embed_dim)
+        x, weights = self._attention_block(1, tokens.rows(src), pos, context, return_attention_weights)
+        out = tokens.restore(self._feed_forward_block(2, x), src)
+        return (out, weights) if return_attention_weights else out
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def _read(self, src: Any, mask: Any, batch: Any, edge_index: Any, padding: Any, edge_attr: Any = None) -> Context:
+        names = "src", "batch", "src_key_padding_mask"
+        tokens = read_tokens(
+            src, self.embed_dim, batch, padding, batch_first=self.batch_first, names=names, like=self.linear1
+        )
+        return read_context(
+            src, tokens, mask, edge_index, edge_attr, None, heads=self.num_heads, neighborhood=self.neighborhood,
+            mask_name="src_mask", stacked_heads=True,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.neighborhood is None else f", neighborhood={self.neighborhood}")

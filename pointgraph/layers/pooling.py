@@ -1,0 +1,61 @@
+"""Pooling points into voxels, and back."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pointgraph.checks import check_length
+from pointgraph.geometry.segments import check_reduction, reduce_segments
+from pointgraph.geometry.voxels import voxelize
+from pointgraph.layers.point_input import read_point_input
+
+
+class Pooled(NamedTuple):
+    """One point for each occupied voxel, ordered by cloud."""
+
+    x: Tensor
+    """`(V, C)` features."""
+    pos: Tensor
+    """`(V, D)` the mean of each voxel's points."""
+    batch: Tensor
+    """`(V,)` cloud ids."""
+    inverse: Tensor
+    """`(N,)` the voxel of each input point."""
+
+    def unpool(self, x: Tensor) -> Tensor:
+        """The inverse of pooling: give each input point its voxel's row of `(V, C)` `x`."""
+        if x.shape[0] != self.pos.shape[0]:
+            raise ValueError(f"`x` must have a row for each of {self.pos.shape[0]} voxels, got {tuple(x.shape)}")
+        return x.index_select(0, self.inverse)
+
+
+class VoxelPool(nn.Module):
+    """Merge the points of each voxel. The grid starts at each cloud's own lowest corner.
+
+    Args:
+        voxel_size: A voxel's side, in the units of `pos`.
+        reduce: `"max"`, `"mean"` or `"sum"`, for the features.
+
+    Example:
+        >>> pooled = VoxelPool(1.0)(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([[0.0], [0.5], [2.0]]))
+        >>> pooled.x.tolist(), pooled.unpool(pooled.x).tolist()
+        ([[3.0], [5.0]], [[3.0], [3.0], [5.0]])
+    """
+
+    def __init__(self, voxel_size: float, reduce: str = "max") -> None:
+        super().__init__()
+        self.voxel_size, self.reduce = check_length("voxel_size", voxel_size), check_reduction(reduce)
+
+    def reset_parameters(self) -> None:
+        """There are none."""
+
+    def forward(self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None) -> Pooled:
+        """Pool a `Data` object, or `(N, C)` features with their coordinates and cloud ids."""
+        x, pos, clouds = read_point_input(x, pos, batch)
+        voxels = voxelize(pos, self.voxel_size, None if clouds.is_single else clouds.batch)
+        features = reduce_segments(x, voxels.index, len(voxels.first), self.reduce)
+        return Pooled(features, voxels.centroids(pos), voxels.batch, voxels.index)
+
+    def extra_repr(self) -> str:
+        return f"{self.voxel_size}, reduce={self.reduce!r}"

@@ -1,0 +1,99 @@
+"""PyG's `TransformerConv` on the fused kernel."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch_geometric.nn.aggr import SumAggregation
+
+from pointgraph.checks import check_float_tensor, describe
+from pointgraph.clouds import Clouds
+from pointgraph.functional.backends import attend
+from pointgraph.functional.features import add_edge_values, edge_queries
+from pointgraph.functional.request import Request
+from pointgraph.layers.chain import apply_chain, linear_weight
+from pointgraph.layers.heads import split_heads
+from pointgraph.patterns import Graph
+from pointgraph.patterns.edges import read_edge_index
+from pointgraph.patterns.masks import read_mask
+
+_MESSAGE_HOOKS = [
+    f"_{step}_forward_{when}hooks" for step in ("propagate", "message", "aggregate") for when in ("", "pre_")
+]
+
+
+# PyG caches generated `propagate` code by class name, so this class must not share its parent's.
+class FusedTransformerConv(pyg.TransformerConv):
+    """`torch_geometric.nn.TransformerConv`, with its arguments, checkpoints and results, on the fused kernel.
+
+    It is exported as `TransformerConv`, and also takes a prepared `Graph` as `edge_index`. Message passing hooks,
+    `Explainer`, sparse adjacency matrices and an `aggr` other than a sum are left to the parent.
+
+    Example:
+        >>> FusedTransformerConv(8, 16, heads=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 32])
+    """
+
+    def forward(
+        self, x: Any, edge_index: Any, edge_attr: Tensor | None = None, return_attention_weights: bool | None = None
+    ) -> Any:
+        """See `torch_geometric.nn.TransformerConv.forward`."""
+        if self._needs_messages(edge_index, edge_attr):
+            edge_index = edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
+            return super().forward(x, edge_index, edge_attr, return_attention_weights)
+        source, target = (x, x) if isinstance(x, Tensor) else x
+        graph = self._read_graph(edge_index, check_float_tensor("x", source), check_float_tensor("x", target))
+        inputs = (target, self.lin_query), (source, self.lin_key), (source, self.lin_value)
+        query, key, value = (split_heads(apply_chain(rows, lin)[0], self.heads) for rows, lin in inputs)
+        need_weights = isinstance(return_attention_weights, bool)  # As in the parent, even `False` asks for them.
+        dropout_p = self.dropout if self.training else 0.0
+        request = Request(query, key, value, graph, self.out_channels**-0.5, dropout_p, need_weights=need_weights)
+        if self.lin_edge is not None:
+            features = self._read_features(edge_attr, graph).to(query.dtype)
+            weight = linear_weight(self.lin_edge, features)
+            request = request._replace(edge_query=edge_queries(query, weight), edge_attr=features)
+        out, edge_out, weights = attend(request)
+        out = out if edge_out is None else add_edge_values(out, edge_out, weight)
+        out = self._add_root(out.flatten(1) if self.concat else out.mean(dim=1), target)
+        if not need_weights or weights is None:
+            return out
+        return out, (graph.edge_index if isinstance(edge_index, Graph) else edge_index, weights.to(query.dtype))
+
+    def _needs_messages(self, edge_index: Any, edge_attr: Tensor | None) -> bool:
+        sparse = not isinstance(edge_index, Graph) and getattr(edge_index, "layout", None) != torch.strided
+        adds_raw_features = edge_attr is not None and self.lin_edge is None
+        customised = (
+            type(self).message is not pyg.TransformerConv.message or type(self.aggr_module) is not SumAggregation
+        )
+        observed = self.explain or any(len(getattr(self, hooks)) for hooks in _MESSAGE_HOOKS)
+        return bool(sparse or adds_raw_features or customised or observed)
+
+    def _read_graph(self, edge_index: Any, source: Tensor, target: Tensor) -> Graph:
+        if source.dim() != 2 or target.dim() != 2:
+            raise ValueError(f"`x` must have shape (N, C), got {tuple(source.shape)}")
+        if self.flow == "target_to_source":
+            edges = (
+                edge_index.edge_index if isinstance(edge_index, Graph) else read_edge_index("edge_index", edge_index)
+            )
+            edge_index = edges.flip(0)
+        elif not isinstance(edge_index, Graph):
+            edge_index = read_edge_index("edge_index", edge_index)
+        clouds = (Clouds(None, rows.shape[0], rows.device) for rows in (target, source))
+        graph = read_mask("edge_index", edge_index, *clouds, self.heads)
+        assert isinstance(graph, Graph)
+        return graph
+
+    def _read_features(self, edge_attr: Tensor | None, graph: Graph) -> Tensor:
+        if not isinstance(edge_attr, Tensor) or edge_attr.dim() != 2 or edge_attr.shape[0] != graph.num_edges:
+            raise ValueError(f"`edge_attr` must have shape ({graph.num_edges}, edge_dim), got {describe(edge_attr)}")
+        return edge_attr
+
+    def _add_root(self, out: Tensor, x: Tensor) -> Tensor:
+        if not self.root_weight:
+            return out
+        if self.lin_beta is None:
+            return apply_chain(x, self.lin_skip, residual=out)[0]
+        (root,) = apply_chain(x, self.lin_skip)
+        gate = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
+        return torch.lerp(out, root, gate)

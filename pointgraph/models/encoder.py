@@ -1,0 +1,120 @@
+"""A hierarchical encoder: stages of blocks, with voxel pooling between them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pointgraph.checks import check_count, check_length
+from pointgraph.clouds import Clouds
+from pointgraph.geometry.segments import check_reduction, reduce_segments
+from pointgraph.layers import VoxelPool
+from pointgraph.layers.chain import apply_chain
+from pointgraph.layers.context import Context
+from pointgraph.layers.parts import reset
+from pointgraph.layers.point_input import read_point_input
+from pointgraph.layers.pooling import Pooled
+from pointgraph.models.stage import Stage, per_stage
+from pointgraph.patterns import KNN, Neighborhood
+
+
+class Level(NamedTuple):
+    """One stage's result."""
+
+    points: Pooled
+    """Its voxels and their features."""
+    contexts: dict[Neighborhood, Context]
+    """What its blocks attended along, for a decoder to use again."""
+
+
+class PointEncoder(nn.Module):
+    """Stages of `TransformerBlock`s on ever larger voxels, then one output for each cloud.
+
+    The model sees only differences between coordinates. For a cloud's overall shape or height, put coordinates in `x`.
+
+    Args:
+        in_channels: Channels of `x`, or 0 to use coordinates alone.
+        out_channels: Channels of the output, or `None` to return the last stage's pooled features.
+        voxel_size: Side of the first stage's voxels, in the units of `pos`.
+        channels: Width of each stage.
+        depths: Blocks in each stage: one number or one for each stage, like the next two.
+        head_size: Channels in each head.
+        neighborhoods: Who attends to whom, prepared once a stage. Graphs get relative positions and other
+            neighbourhoods rotary ones, scaled to the stage's voxels.
+        stride: How many times larger each stage's voxels are than the last one's.
+        mlp_ratio: As in `TransformerBlock`.
+        drop_path: As in `TransformerBlock`.
+        readout: `"max"`, `"mean"` or `"sum"` over a cloud's last voxels. An empty cloud reads zeros.
+        checkpoint: Recompute each block in backward instead of keeping its activations.
+
+    Example:
+        >>> model = PointEncoder(0, 10, voxel_size=0.05, channels=(16, 32))
+        >>> model(None, torch.rand(200, 3), torch.arange(200) % 2).shape
+        torch.Size([2, 10])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int | None,
+        voxel_size: float,
+        channels: Sequence[int] = (32, 64, 96, 128),
+        depths: int | Sequence[int] = 2,
+        *,
+        head_size: int | Sequence[int] = 16,
+        neighborhoods: Neighborhood | Sequence[Neighborhood] = KNN(16),
+        stride: float = 2.0,
+        mlp_ratio: float = 2.0,
+        drop_path: float = 0.0,
+        readout: str = "mean",
+        checkpoint: bool = False,
+    ) -> None:
+        super().__init__()
+        count = check_count("len(channels)", len(channels))
+        self.in_channels, self.readout = check_count("in_channels", in_channels, 0), check_reduction(readout)
+        voxel_size, stride = check_length("voxel_size", voxel_size), check_length("stride", stride)
+        sizes = [voxel_size * stride**stage for stage in range(count)]
+        settings = {"depths": depths, "head_size": head_size, "neighborhoods": neighborhoods}
+        columns = [per_stage(name, value, count) for name, value in settings.items()]
+        self.stages = nn.ModuleList(
+            Stage(*row, mlp_ratio=mlp_ratio, drop_path=drop_path, checkpoint=checkpoint)
+            for row in zip(channels, sizes, *columns, strict=True)
+        )
+        self.stem = nn.Linear(max(in_channels, 1), channels[0])
+        self.pools = nn.ModuleList(VoxelPool(size, "max" if stage else "mean") for stage, size in enumerate(sizes))
+        self.widen = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(narrow), nn.Linear(narrow, wide)) for narrow, wide in pairwise(channels)
+        )
+        self.head = None
+        if out_channels is not None:
+            check_count("out_channels", out_channels)
+            self.head = nn.Sequential(nn.LayerNorm(channels[-1]), nn.Linear(channels[-1], out_channels))
+
+    def reset_parameters(self) -> None:
+        """Initialise the model afresh."""
+        reset(*self.children())
+
+    def forward(
+        self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None, batch_size: int | None = None
+    ) -> Tensor:
+        """Map a `Data` or `Batch`, or `(N, in_channels)` features with `pos` and `batch`, to `(B, out_channels)`."""
+        x, pos, clouds = read_point_input(x, pos, batch, self.in_channels, batch_size)
+        last = self.levels(self.embed(x), pos, clouds)[-1].points
+        out = reduce_segments(last.x, last.batch, clouds.count, self.readout)
+        return out if self.head is None else self.head(out)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """The input features at the first stage's width."""
+        return apply_chain(x if self.in_channels else self.stem.weight.new_ones(len(x), 1), self.stem)[0]
+
+    def levels(self, x: Tensor, pos: Tensor, clouds: Clouds) -> list[Level]:
+        """Every stage's result, finest first."""
+        batch, levels = clouds.batch, []
+        for stage, pool, widen in zip(self.stages, self.pools, [None, *self.widen], strict=True):
+            points = pool(apply_chain(x, widen)[0], pos, batch)
+            contexts: dict[Neighborhood, Context] = {}
+            x, pos, batch = stage(points.x, points, clouds.count, contexts), points.pos, points.batch
+            levels.append(Level(points._replace(x=x), contexts))
+        return levels
