@@ -64,7 +64,7 @@ def cloud(
     style: dict[str, Any] = {"s": _marker_area(len(points)), "linewidths": 0, "rasterized": True}
     if values.is_floating_point():
         dots = ax.scatter(*points[order, :2].T, c=values.double().numpy(force=True)[order], **style)
-        plt.colorbar(dots, ax=ax, shrink=0.7)
+        ax.figure.colorbar(dots, ax=ax, shrink=0.7)
         return ax
     labels = values.long().numpy(force=True)[order]
     palette = to_rgba_array([*(colors or plt.get_cmap("tab10")(range(10))), _BACKGROUND])
@@ -117,5 +117,5 @@ def attention(
         ax.add_collection(LineCollection([(centre, key) for key in keys], colors="0.5", linewidths=0.5, zorder=1))
     dots = ax.scatter(*keys.T, s=2 * area, c=shares, vmin=0, linewidths=0, zorder=2)
     ax.scatter(*centre, s=160, marker="*", c="crimson", edgecolors="white", linewidths=0.5, zorder=3)
-    plt.colorbar(dots, ax=ax, shrink=0.7, label="attention weight")
+    ax.figure.colorbar(dots, ax=ax, shrink=0.7, label="attention weight")
     return ax

@@ -1,0 +1,1 @@
+"""The parts of `segment_lidar.py`."""

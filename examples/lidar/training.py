@@ -1,0 +1,53 @@
+"""Training against the clock, in one process or under `torchrun`."""
+
+import math
+import time
+
+import torch
+from torch import distributed, nn
+from torch.nn.functional import cross_entropy
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader
+from tqdm import tqdm
+
+from lidar.crops import Crops
+from lidar.model import SETTINGS
+from lidar.scans import UNSCORED
+from pointgraph import PointUNet
+
+_PEAK_RATE, _WARM_UP = 4e-3, 0.04
+
+
+def fit(scans: list[Data], minutes: float, device: torch.device, seed: int) -> PointUNet:
+    """A model trained on `scans` for about that long."""
+    rank = distributed.get_rank() if distributed.is_initialized() else 0
+    torch.manual_seed(seed + rank)
+    model = PointUNet(**SETTINGS).to(device)
+    network = nn.parallel.DistributedDataParallel(model) if distributed.is_initialized() else model
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, betas=(0.9, 0.98), fused=True)
+    started, done, average_loss = None, 0.0, None
+    layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=1.0, bar_format=layout, disable=rank > 0, mininterval=1) as bar:
+        for step, batch in enumerate(DataLoader(Crops(scans), batch_size=3)):
+            optimizer.param_groups[0]["lr"] = _PEAK_RATE * min(done / _WARM_UP, math.cos(done * math.pi / 2) ** 2)
+            batch = batch.to(device)
+            # Each crop counts by the root of its size, so that sparse ones are heard.
+            weights = (batch.y != UNSCORED) * batch.ptr.diff().float().rsqrt()[batch.batch]
+            losses = cross_entropy(network(batch), batch.y, ignore_index=UNSCORED, reduction="none")
+            loss = (losses * weights).sum() / weights.sum().clamp(min=1e-6)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            optimizer.step()
+
+            started = started or time.monotonic()  # The first step may have compiled kernels.
+            clock = torch.tensor((time.monotonic() - started) / (60 * minutes), device=device)
+            if distributed.is_initialized():  # Every process must take the same steps at the same rates.
+                distributed.broadcast(clock, src=0)
+            done = min(clock.item(), 1.0)
+            average_loss = loss.item() if average_loss is None else 0.95 * average_loss + 0.05 * loss.item()
+            bar.set_postfix(step=step + 1, loss=f"{average_loss:.3f}", refresh=False)
+            bar.update(done - bar.n)
+            if done == 1:
+                break
+    return model

@@ -1,0 +1,193 @@
+import math
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import pointgraph as pg
+from pointgraph.functional import attention
+from tests import reference
+from tests.reference import all_pairs, close, ragged, random_edges, same_with_gradients, saved_bytes
+
+BACKENDS = ["fused", "scatter", "padded"]
+slow = pytest.mark.slow
+SHAPES = [
+    (2, 8),
+    (3, 5),
+    *(pytest.param(*shape, marks=slow) for shape in [(1, 1), (4, 24), (5, 64), (20, 2), (1, 200)]),
+]
+
+
+def heads(targets, sources=None, h=2, d=8, dtype=torch.float32):
+    sources = targets if sources is None else sources
+    return [torch.randn(count, h, d, dtype=dtype, requires_grad=True) for count in (targets, sources, sources)]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("h", "d"), SHAPES)
+def test_bipartite_graph_with_bias_and_any_degree(backend, h, d):
+    target = torch.repeat_interleave(torch.tensor([0, 1, 3, 16, 17, 300, 0]))
+    edge_index = torch.stack([torch.randint(40, target.shape), target])[:, torch.randperm(len(target))]
+    tensors, bias = heads(7, 40, h, d), torch.randn(len(target), h, requires_grad=True)
+    with pg.attention_backend(backend):
+        out = attention(*tensors, pg.Graph(edge_index, (40, 7)), bias=bias)
+    same_with_gradients(out, reference.attention(*tensors, edge_index, bias)[0], [*tensors, bias])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("h", "d"), SHAPES)
+def test_whole_clouds(backend, h, d):
+    _, pos, batch = ragged([0, 1, 33, 0, 70, 8, 9], shuffle=True)
+    tensors = heads(len(batch), h=h, d=d)
+    with pg.attention_backend(backend):
+        out = attention(*tensors, pg.Global()(pos, batch))
+    same_with_gradients(out, reference.attention(*tensors, all_pairs(batch))[0], tensors)
+
+
+def test_a_cloud_larger_than_one_work_item():
+    tensors = heads(1100, 700)
+    query, key, value = (tensor.double().transpose(0, 1) for tensor in tensors)
+    expected = ((query @ key.mT / 8**0.5).softmax(2) @ value).transpose(0, 1)
+    same_with_gradients(attention(*tensors, None), expected, tensors)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize("scale", [None, 0.0, -0.7])
+def test_float64_is_exact(backend, graph, scale):
+    _, pos, batch = ragged([5, 9])
+    tensors, edge_index = heads(14, dtype=torch.float64), random_edges(batch) if graph else all_pairs(batch)
+    with pg.attention_backend(backend):
+        out = attention(*tensors, edge_index if graph else pg.Global()(pos, batch), scale=scale)
+    same_with_gradients(out, reference.attention(*tensors, edge_index, scale=scale)[0], tensors, tolerance=1e-12)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_constant_values_come_back_at_any_degree(backend):
+    target = torch.repeat_interleave(torch.tensor([1, 3, 10]))
+    query, key, value = heads(3, 14)
+    with pg.attention_backend(backend):
+        out = attention(query, key, torch.full_like(value, 7), torch.stack([torch.arange(14), target]))
+    close(out, torch.full_like(out, 7))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_query_whose_edges_are_all_shut_gets_zeros(backend):
+    tensors, edge_index = heads(3), torch.tensor([[0, 1, 1, 2], [0, 0, 1, 1]])
+    bias = torch.tensor([-math.inf, -math.inf, -math.inf, 0.5], requires_grad=True)
+    with pg.attention_backend(backend):
+        out = attention(*tensors, edge_index, bias=bias)
+    assert not out[0].any()
+    same_with_gradients(out, reference.attention(*tensors, edge_index, bias[:, None])[0], [*tensors, bias])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("targets", "sources"), [(0, 0), (0, 3), (3, 0)])
+@pytest.mark.parametrize("graph", [True, False])
+def test_nothing_to_attend_to(backend, targets, sources, graph):
+    tensors = heads(targets, sources)
+    with pg.attention_backend(backend):
+        out = attention(*tensors, torch.empty(2, 0, dtype=torch.long) if graph else None)
+    assert out.shape == (targets, 2, 8)
+    assert not any(tensor.any() for tensor in (out, *torch.autograd.grad(out.sum(), tensors)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("graph", [True, False])
+def test_float16_logits_past_its_range(backend, graph):
+    query, key, value = (tensor.detach().half() for tensor in heads(12))
+    query, key, edge_index = query * 300, key * 300, all_pairs(torch.zeros(12))
+    assert (query.float() * key.float()).sum(2).max() > 65504
+    with pg.attention_backend(backend):
+        out = attention(query, key, value, edge_index if graph else None)
+    close(out, reference.attention(query, key, value, edge_index)[0], 2e-3)
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_bfloat16_is_rounded_once(graph):
+    tensors, edge_index = heads(40, dtype=torch.bfloat16), all_pairs(torch.zeros(40))
+    out = attention(*tensors, edge_index if graph else None)
+    assert out.dtype == torch.bfloat16
+    same_with_gradients(out, reference.attention(*tensors, edge_index)[0], tensors, tolerance=2**-7)
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_nan_stays_visible(graph):
+    query, key, value = (tensor.detach() for tensor in heads(4))
+    query[1, 0, 0] = math.nan
+    out = attention(query, key, value, all_pairs(torch.zeros(4)) if graph else None)
+    assert out.isnan().any(2).nonzero().tolist() == [[1, 0]]
+
+
+def test_dropout_is_the_same_on_both_graph_back_ends():
+    tensors, edge_index, results = heads(20), random_edges(torch.zeros(20), count=200), []
+    for backend in "fused", "scatter":
+        torch.manual_seed(1)
+        with pg.attention_backend(backend):
+            results.append(attention(*tensors, edge_index, dropout_p=0.4))
+    same_with_gradients(*results, tensors)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dropout_drops_its_share_and_keeps_the_mean(backend):
+    query, key, value = heads(2000)
+    with pg.attention_backend(backend):
+        out = attention(query, key, torch.ones_like(value), torch.arange(2000).repeat(2, 1), dropout_p=0.25).detach()
+    assert (out == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    close(out[out != 0], torch.full_like(out[out != 0], 4 / 3))
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_strided_and_shared_inputs(graph):
+    packed = torch.randn(8, 2, 30, requires_grad=True)
+    query = key = packed.permute(2, 1, 0)
+    value, edge_index = query[:1].expand(30, -1, -1), all_pairs(torch.zeros(30))
+    out = attention(query, key, value, edge_index if graph else None)
+    same_with_gradients(out, reference.attention(query, key, value, edge_index)[0], [packed])
+
+
+def test_values_of_another_size():
+    query, key, _ = heads(9)
+    value, edge_index = torch.randn(9, 2, 3), all_pairs(torch.zeros(9))
+    for pattern in edge_index, None:
+        close(attention(query, key, value, pattern), reference.attention(query, key, value, edge_index)[0])
+    with pg.attention_backend("fused"), pytest.raises(ValueError, match=r"'fused'.*differ in size"):
+        attention(query, key, value, edge_index)
+
+
+def test_saved_memory_follows_edges_times_heads():
+    def saved(points, k):
+        tensors, graph = heads(points, h=2, d=8), pg.KNN(k)(torch.rand(points, 3))
+        return saved_bytes(lambda: attention(*tensors, graph))
+
+    assert saved(500, 64) - saved(500, 16) == 500 * 48 * 2 * 4
+    assert saved(1000, 16) == 2 * saved(500, 16)
+
+
+@pytest.mark.parametrize("backend", [None, "padded"])
+def test_one_large_cloud_does_not_pad_the_small_ones(backend):
+    def saved(sizes):
+        _, pos, batch = ragged(sizes)
+        tensors = heads(len(batch))
+        with pg.attention_backend(backend) if backend else nullcontext():
+            return saved_bytes(lambda: attention(*tensors, pg.Global()(pos, batch)))
+
+    assert saved([4096] + [8] * 63) < 1.2 * saved([4096])
+
+
+def test_seventy_thousand_windows():
+    tensors = [tensor.detach() for tensor in heads(140_000)]
+    pos = torch.arange(140_000.0)[:, None]
+    query, key, value = (tensor.double().view(-1, 2, 2, 8).transpose(1, 2) for tensor in tensors)
+    expected = ((query @ key.mT / 8**0.5).softmax(3) @ value).transpose(1, 2).flatten(0, 1)
+    for backend in "fused", "padded":
+        with pg.attention_backend(backend):
+            close(attention(*tensors, pg.Window(2)(pos)), expected)
+
+
+def test_the_forced_back_end_is_restored_after_an_error():
+    query, key, _ = heads(3)
+    arguments = query, key, torch.ones(3, 2, 1), torch.tensor([[0], [1]])
+    with pytest.raises(ValueError, match="cannot serve"), pg.attention_backend("fused"):
+        attention(*arguments)
+    assert attention(*arguments)[:, 0, 0].tolist() == [0, 1, 0]
