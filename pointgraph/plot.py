@@ -34,7 +34,7 @@ def _project(pos: Tensor, view: str, ax: Axes | None) -> tuple[np.ndarray, Axes]
 
 
 def _marker_area(count: int) -> float:
-    return float(np.clip(60_000 / max(count, 1), 0.5, 20))
+    return float(np.clip(130_000 / max(count, 1), 0.5, 20))
 
 
 def cloud(

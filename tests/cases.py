@@ -16,7 +16,7 @@ class Case(NamedTuple):
     keywords: dict[str, Any]
 
     def __call__(self, module=None, x=None):
-        return (module or self.module)(self.x if x is None else x, **self.keywords)
+        return (self.module if module is None else module)(self.x if x is None else x, **self.keywords)
 
 
 class OnData(torch.nn.Module):

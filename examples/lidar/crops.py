@@ -10,8 +10,8 @@ from torch_geometric.data import Data
 
 from lidar.features import features, heights
 
-_VEGETATION, _BUILDING = 1, 2
-_POINTS_PER_CROP = 10_000
+_GROUND, _VEGETATION, _BUILDING = range(3)
+_POINTS_PER_CROP = 6000
 
 
 def _uniform(low: float, high: float) -> float:
@@ -32,12 +32,57 @@ def _turned(pos: Tensor) -> Tensor:
     return pos @ torch.tensor([[cos, sin, 0], [-sin * mirror, cos * mirror, 0], [0, 0, 1]])
 
 
-def _terrain(xy: Tensor) -> Tensor:
+def _cut(scan: Data, density: float) -> Data:
+    """A square of the thinned scan, around one of its points."""
+    rows = (torch.rand(len(scan.pos)) < max(density, 64 / len(scan.pos))).nonzero()[:, 0]
+    pos = scan.pos.index_select(0, rows)
+    reach = (pos[:, :2] - pos[torch.randint(len(pos), ()), :2]).abs().amax(1)
+    nearest = reach.topk(min(_POINTS_PER_CROP, len(pos)), largest=False, sorted=False).indices
+    return scan.subgraph(rows[nearest.sort().values])
+
+
+def _stretch(crop: Data) -> None:
+    """Taller and lower trees and buildings, on the same ground."""
+    for label, low, high in (_VEGETATION, 0.6, 1.8), (_BUILDING, 0.5, 1.3):
+        crop.pos[:, 2] += crop.height * (crop.y == label) * (_log_uniform(low, high) - 1)
+
+
+def _build_house(crop: Data) -> None:
+    """Lift a rectangle of open ground into a flat, gabled or hipped roof."""
+    is_open = (crop.y == _GROUND) & (crop.returns[:, 0] <= 1)
+    if not is_open.any():
+        return
+    centre, size = crop.pos[is_open.float().multinomial(1)], _log_uniform(1.5, 8)
+    inset = torch.tensor([size, size * _uniform(1, 2)]) - _turned(crop.pos - centre)[:, :2].abs()
+    inside = inset.amin(1) > 0
+    if is_open[inside].float().mean() < 0.6:
+        return
+    rise = (inset.amin(1) if _chance(0.3) else inset[:, 0]).clamp(max=5) * max(_uniform(-0.3, 1.3), 0)
+    roof = centre[0, 2] + _uniform(2, 2 + size) + rise
+    covered = inside & (crop.pos[:, 2] < roof)
+    crop.pos[covered, 2], crop.y[covered], crop.returns[covered] = roof[covered], _BUILDING, 1
+
+
+def _change_leaves(crop: Data) -> Data:
+    """Bare branches give more echoes. Thick leaves give fewer, and hide the ground."""
+    number, count = crop.returns.unbind(1)
+    draws = torch.rand(len(number))
+    if _chance(0.5):
+        leaves = (crop.y == _VEGETATION) & (crop.height > 1.5) & (draws < _uniform(0.2, 0.9)) & (count > 0)
+        count += leaves * torch.randint_like(count, 1, 4)
+        number += leaves & (draws < 0.2)
+        return crop
+    count[(number == 1) & (draws < _uniform(0, 0.7))] = 1
+    seen = (number <= 1) | (draws > _uniform(0.3, 0.95))
+    return crop.subgraph(seen) if seen.any() else crop
+
+
+def _terrain(pos: Tensor) -> Tensor:
     """An even slope of up to 35 degrees, with hills and banks on it."""
-    z = xy[:, 0] * _uniform(0, 0.84) ** 2
+    z = pos[:, 0] * _uniform(0, 0.84) ** 2
     for _ in range(3):
-        length, wave = _log_uniform(2, 20), _turned(torch.tensor([[1.0, 0, 0]]))[0, :2]
-        z = z + _uniform(0, 0.2) * length * torch.sin(xy @ wave / length + _uniform(0, 2 * math.pi))
+        length = _log_uniform(2, 20)
+        z = z + _uniform(0, 0.2) * length * torch.sin(_turned(pos)[:, 0] / length + _uniform(0, 2 * math.pi))
     return z
 
 
@@ -61,29 +106,17 @@ class Crops(IterableDataset):
             yield self._crop()
 
     def _crop(self) -> Data:
-        scan = self.scans[int(self.shares.multinomial(1))]
-        density = 1.0 if _chance(0.45) else _log_uniform(0.01, 1)
-        rows = (torch.rand(len(scan.pos)) < max(density, 64 / len(scan.pos))).nonzero()[:, 0]
-        pos = scan.pos.index_select(0, rows)
-        pos = pos - pos[torch.randint(len(pos), ())]
-        nearest = pos[:, :2].abs().amax(1).topk(min(_POINTS_PER_CROP, len(pos)), largest=False, sorted=False).indices
-        nearest = nearest.sort().values
-        rows = rows[nearest]
-        pos, y, returns, height = _turned(pos[nearest]), scan.y[rows], scan.returns[rows], scan.height[rows]
-
-        # Taller and lower trees and buildings, on the same ground.
-        pos[:, 2] += height * (
-            (y == _VEGETATION) * (_log_uniform(0.6, 1.8) - 1) + (y == _BUILDING) * (_log_uniform(0.5, 1.3) - 1)
-        )
-        if _chance(0.3):  # Leaves that hide more of the ground, and give fewer echoes.
-            hidden = (returns[:, 0] > 1) & (torch.rand(len(y)) < _uniform(0.3, 0.95))
-            hidden[0] = False
-            single = (returns[:, 0] == 1) & (torch.rand(len(y)) < _uniform(0, 0.7))
-            pos, y, returns = pos[~hidden], y[~hidden], returns.masked_fill(single[:, None], 1)[~hidden]
-        pos[:, :2] *= _log_uniform(0.8, 1.25 if density > 0.1 else 2)
-        if _chance(0.5):
-            pos[:, 2] += _terrain(pos[:, :2])
+        density = 1.0 if _chance(0.45) else _log_uniform(0.004, 0.7)
+        crop = _cut(self.scans[int(self.shares.multinomial(1))], density)
+        _stretch(crop)
+        for _ in range(int(_uniform(0, 2 if density > 0.3 else 8))):
+            _build_house(crop)
+        crop = _change_leaves(crop) if _chance(0.4) else crop
+        pos = _turned(crop.pos)
+        pos[:, :2] *= _log_uniform(0.8, 1.25) if density > 0.1 else _log_uniform(0.6, 1.6)
+        if _chance(0.4):
+            pos[:, 2] += _terrain(pos)
         pos += torch.randn_like(pos) * _log_uniform(0.002, 0.03)
-        if _chance(0.1):
-            returns = torch.full_like(returns, int(_chance(0.5)))
-        return Data(x=features(pos, returns), pos=pos, y=y)
+        if _chance(0.08):  # Some surveys record no echoes.
+            crop.returns.fill_(int(_chance(0.5)))
+        return Data(x=features(pos, crop.returns), pos=pos, y=crop.y)

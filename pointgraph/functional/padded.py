@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from pointgraph.checks import check_dense_size, is_traced
+from pointgraph.checks import check_dense_size, is_exporting, is_traced
 from pointgraph.functional.request import Request, Result
 from pointgraph.functional.scatter import segment_softmax
 from pointgraph.patterns import Graph
@@ -14,6 +14,7 @@ from pointgraph.patterns.groups import Groups
 
 MAX_BATCH_ROWS = 65_535
 """CUDA's fused attention kernels launch one grid row for each sample."""
+_BATCH_LIMITS = {"cuda": MAX_BATCH_ROWS}
 
 
 def refusal(request: Request) -> str | None:
@@ -65,10 +66,12 @@ def _attend_batch(
 
 
 def _fused_attention(request: Request, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    if not query.is_cpu and query.shape[0] > MAX_BATCH_ROWS:
-        tensors = query, key, value, None if mask is None else mask.expand(query.shape[0], -1, -1, -1)
-        parts = [slice(start, start + MAX_BATCH_ROWS) for start in range(0, query.shape[0], MAX_BATCH_ROWS)]
-        return torch.cat([_fused_attention(request, *(t if t is None else t[part] for t in tensors)) for part in parts])  # type: ignore[arg-type]
+    limit = _BATCH_LIMITS.get(query.device.type)
+    if limit is not None and not is_exporting() and query.shape[0] > limit:
+        queries = query.split(limit)
+        masks = [mask] * len(queries) if mask is None or len(mask) == 1 else list(mask.split(limit))
+        parts = zip(queries, key.split(limit), value.split(limit), masks, strict=True)
+        return torch.cat([_fused_attention(request, *part) for part in parts])
     shut = None
     if mask is not None:
         mask = mask.to(query.dtype)

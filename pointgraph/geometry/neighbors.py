@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.checks import MAX_INDEX, check_count, check_device, check_edge_count, describe
-from pointgraph.clouds import Clouds
+from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry import cluster
-from pointgraph.geometry.points import read_points
+from pointgraph.geometry.curves import sort_along_curve
+from pointgraph.geometry.points import on_values, read_points
 
 _COUNT_FIRST_ABOVE = 64  # Past this cap, counting a radius's points costs less than reserving room for the cap.
 
@@ -139,7 +140,7 @@ def check_radius(r: float, max_num_neighbors: int | None) -> tuple[float, int]:
     return float(r), MAX_INDEX if max_num_neighbors is None else check_count("max_num_neighbors", max_num_neighbors)
 
 
-@torch.compiler.disable
+@on_values
 def _pairs(
     x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None, cap: int,
     r: float | None, cosine: bool, backend: str, workers: int,
@@ -156,7 +157,7 @@ def _pairs(
     return _search(x, clouds, y, query_clouds, cap, r, False, 0, cosine, backend, workers)
 
 
-@torch.compiler.disable
+@on_values
 def _graph(
     x: Tensor, batch: Tensor | None, batch_size: int | None, cap: int, r: float | None, loop: bool, flow: str,
     cosine: bool, backend: str, workers: int,
@@ -185,11 +186,16 @@ def _search(
         return edges.flip(0) if query_side else edges
 
     # Devices without kernels search on the CPU, which is exact and takes linear memory.
-    backend_kernels = kernels.for_device(device) or kernels.cpu
-    limit = math.inf if r is None else r * r
-    if not backend_kernels.neighbors.can_search(points.shape[1], cap):
-        backend_kernels = kernels.cpu
-    search = backend_kernels.neighbors.Search(points, clouds.layout, queries, query_clouds.layout, limit)
+    searcher = (kernels.for_device(device) or kernels.cpu).neighbors
+
+    def arranged(pos: Tensor, owners: Clouds) -> Layout:
+        if not searcher.NEEDS_CURVE_ORDER:
+            return owners.layout
+        return Layout(owners.layout.ptr, sort_along_curve(pos[:, :3], owners, "hilbert"))
+
+    layout = arranged(points, clouds)
+    query_layout = layout if queries is None else arranged(queries, query_clouds)
+    search = searcher.Search(points, layout, queries, query_layout, math.inf if r is None else r * r)
     if r is not None and cap > _COUNT_FIRST_ABOVE:
         capacity = search.count().clamp(max=cap - loop)
     else:

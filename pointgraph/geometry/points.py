@@ -1,17 +1,46 @@
 """Reading coordinates."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._pytree import tree_map_only
 
 from pointgraph.checks import MAX_INDEX, check_finite, describe
 from pointgraph.clouds import Clouds
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _MAX_COORDINATE = 1e150  # Squared distances must stay finite in float64.
 
 
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, on every device that has it."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def on_values(function: Function) -> Function:
+    """For a search that hands coordinates to a kernel: hide it from the compiler and from `torch.func.grad`."""
+
+    @torch.compiler.disable
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not torch._C._are_functorch_transforms_active():
+            return function(*arguments, **keywords)
+        arguments, keywords = tree_map_only(Tensor, _unwrapped, (arguments, keywords))
+        with temporarily_clear_interpreter_stack():
+            return function(*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    plain = torch.func.debug_unwrap(tensor)
+    if plain.shape != tensor.shape:
+        raise ValueError("a search cannot run under `vmap` of its points; pass the clouds together with `batch`")
+    return plain
 
 
 def check_points(name: str, pos: object, may_wait: bool = True) -> Tensor:

@@ -9,10 +9,10 @@ from pointgraph import kernels
 from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
 from pointgraph.clouds import Clouds
 from pointgraph.geometry import cluster
-from pointgraph.geometry.points import read_points
+from pointgraph.geometry.points import on_values, read_points
 
 
-@torch.compiler.disable
+@on_values
 def fps(
     src: Tensor,
     batch: Tensor | None = None,

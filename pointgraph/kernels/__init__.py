@@ -1,6 +1,6 @@
 """Compiled loops: Numba in `cpu`, Triton in `cuda`. Files of one name offer the same functions.
 
-Both packages load their files on first use, as in `cpu.attention.forward`, because importing a compiler is slow.
+Both packages load their files on first use, as in `cpu.attention.forward`, so importing the library compiles nothing.
 """
 
 from importlib.util import find_spec

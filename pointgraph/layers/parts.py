@@ -94,7 +94,11 @@ def drop_clouds(p: float, training: bool, tokens: Tokens) -> Part:
     if not training or not p:
         return None
     clouds = tokens.clouds
-    return Dropout(p, (torch.rand(clouds.count, 1, device=clouds.device) >= p).index_select(0, clouds.batch))
+    if (count := clouds.count_if_known(may_wait=False)) is not None:
+        return Dropout(p, torch.rand(count, 1, device=clouds.device).index_select(0, clouds.batch) >= p)
+    # Counting the clouds would mean waiting for their ids, so each takes the draw at its first sorted place.
+    places = torch.searchsorted(clouds.batch.sort().values, clouds.batch.contiguous())
+    return Dropout(p, torch.rand(clouds.num_rows, 1, device=clouds.device).index_select(0, places) >= p)
 
 
 def make_dropout(name: str, p: float) -> nn.Dropout:

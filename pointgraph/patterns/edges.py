@@ -5,7 +5,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from pointgraph import kernels
-from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe, is_traced
+from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe, is_traced, is_transformed
 
 
 def read_edge_index(name: str, edge_index: object) -> Tensor:
@@ -29,7 +29,7 @@ def _checked_edges(
     """An int32 copy of `edge_index`, whose edges are all in range and stay within their clouds."""
     if max(num_sources, num_targets, edge_index.shape[1]) >= MAX_INDEX:
         raise ValueError(f"a graph must have fewer than {MAX_INDEX:,} nodes and edges, the limit of 32-bit indices")
-    if edge_index.is_cpu:
+    if edge_index.is_cpu and not is_transformed():
         edges = kernels.cpu.edges.narrow(edge_index, num_sources, num_targets, source_batch, target_batch)
         if edges is not None:
             return edges
@@ -60,7 +60,7 @@ def _raise_on_bad_edge(
 
 def _grouped_edges(edges: Tensor, side: int, num_nodes: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `Adjacency` of checked `edges`, grouped by the node in row `side`."""
-    if edges.is_cpu:
+    if edges.is_cpu and not is_transformed():
         return kernels.cpu.edges.group(edges, side, num_nodes)
     return sort_edges(edges, side, num_nodes)
 

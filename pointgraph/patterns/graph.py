@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, check_device, is_exporting, is_traced, is_transformed
+from pointgraph.checks import check_count, check_device, is_exporting, is_traced
 from pointgraph.clouds import Clouds
 from pointgraph.kernels import Adjacency
 from pointgraph.patterns.base import Pattern, copy_pair
@@ -39,8 +39,7 @@ class Graph(Pattern):
             return
         batches = (None, None) if sources.is_single and targets.is_single else (sources.batch, targets.batch)
         self._edges = checked_edges(edge_index, sources.num_rows, targets.num_rows, *batches)
-        if not is_transformed():
-            self._by_target = grouped_edges(self._edges, 1, targets.num_rows)
+        self._by_target = grouped_edges(self._edges, 1, targets.num_rows)
 
     @property
     def edge_index(self) -> Tensor:
@@ -58,7 +57,8 @@ class Graph(Pattern):
 
     def _adjacency(self, with_transpose: bool) -> tuple[Tensor, Adjacency, Adjacency | None]:
         """The edges, grouped by target and, for backward, by source. Kernels trust these: never hand them out."""
-        by_target = self._by_target or grouped_edges(self._edges, 1, self.query_clouds.num_rows)
+        by_target = self._by_target
+        assert by_target is not None
         if not with_transpose:
             return self._edges, by_target, None
         if is_traced():  # Remembering it would change the graph between calls, and so recompile.

@@ -17,6 +17,7 @@ from pointgraph.kernels.cpu.memory import empty
 from pointgraph.kernels.cpu.simd import bits, full, load, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
 
+NEEDS_CURVE_ORDER = False
 _LANES = 16
 _LEAVES_PER_TASK = 64
 
@@ -172,8 +173,3 @@ class Search:
         sides = edge_index[query_side], edge_index[1 - query_side]
         _write_edges.parallel(self._num_queries, 8192, offsets, table, counts, ends, loop, *sides)
         return edge_index
-
-
-def can_search(dims: int, cap: int) -> bool:
-    """Whether `Search` handles such points and this many neighbours."""
-    return True

@@ -1,0 +1,83 @@
+"""Neighbour search and sampling. Every peer gets torch's number of threads, and builds its index each time."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+import pointgraph as pg
+from benchmarks.inputs import cloud_ids, points
+from benchmarks.timing import Contest
+
+SMALL_CLOUDS = "1,000 clouds of 64 to 256"
+
+
+def _clouds(source: str) -> tuple[Tensor, Tensor | None, list[np.ndarray]]:
+    if source != SMALL_CLOUDS:
+        return points(source), None, [points(source).numpy()]
+    batch = cloud_ids(1000, 64, 256)
+    pos = torch.rand(len(batch), 3)
+    return pos, batch, [part.numpy() for part in pos.split(batch.bincount().tolist())]
+
+
+def knn(source: str) -> Contest:
+    import pykdtree.kdtree
+    import pynanoflann
+    import torch_cluster
+
+    (pos, batch, parts), threads = _clouds(source), torch.get_num_threads()
+
+    def nanoflann(part: np.ndarray) -> tuple:
+        tree = pynanoflann.KDTree(n_neighbors=16)
+        tree.fit(part)
+        return tree.kneighbors(part, n_jobs=threads)
+
+    def edges(search: Callable[[np.ndarray], tuple]) -> Tensor:
+        edge_index, first = np.empty((2, len(pos), 16), np.int64), 0
+        for part in parts:
+            np.add(search(part)[1], first, out=edge_index[0, first : first + len(part)], casting="unsafe")
+            first += len(part)
+        edge_index[1] = np.arange(len(pos))[:, None]
+        return torch.from_numpy(edge_index).flatten(1)
+
+    peers = {
+        "pykdtree": partial(edges, lambda part: pykdtree.kdtree.KDTree(part).query(part, 16)),
+        "pynanoflann": partial(edges, nanoflann),
+        "SciPy": partial(edges, lambda part: KDTree(part, balanced_tree=False).query(part, 16, workers=threads)),
+        "torch_cluster": lambda: torch_cluster.knn_graph(pos, 16, batch, loop=True, num_workers=threads),
+    }
+    return Contest(lambda: pg.knn_graph(pos, 16, batch, loop=True), peers, (2, None))
+
+
+def radius(source: str) -> Contest:
+    """The radius is the median distance to the 16th neighbour, and the cap is 32."""
+    import torch_cluster
+
+    pos, batch, _ = _clouds(source)
+    neighbor, point = pg.knn_graph(pos, 16, batch)[:, 15::16]
+    arguments = pos, float((pos[neighbor] - pos[point]).norm(dim=1).median()), batch, True
+    peer = partial(torch_cluster.radius_graph, *arguments, num_workers=torch.get_num_threads())
+    return Contest(partial(pg.radius_graph, *arguments), {"torch_cluster": peer}, (2, None))
+
+
+def farthest(source: str) -> Contest:
+    """One point in 16. The peer runs at several tree heights, and the fastest counts."""
+    import fpsample
+
+    pos, batch, parts = _clouds(source)
+
+    def bucket(height: int) -> list:
+        return [fpsample.bucket_fps_kdline_sampling(part, -(-len(part) // 16), height) for part in parts]
+
+    peers = {f"fpsample, h = {height}": partial(bucket, height) for height in ((1, 3) if len(parts) > 1 else (5, 7, 9))}
+    return Contest(partial(pg.fps, pos, batch, 1 / 16), peers, (1, None))
+
+
+CONTESTS: dict[str, Callable[[], Contest]] = {
+    f"{name}, {source}": partial(contest, source)
+    for name, contest in [("`knn_graph`", knn), ("`radius_graph`", radius), ("`fps`", farthest)]
+    for source in ("tile", "sparse aerial", "terrestrial", "sweep", "room", SMALL_CLOUDS)
+}

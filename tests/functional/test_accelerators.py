@@ -1,0 +1,104 @@
+"""The code that only accelerators reach, run here with stand-ins where there is no GPU."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import pointgraph as pg
+from pointgraph import kernels
+from pointgraph.functional import attention, fused_groups, padded, varlen
+from pointgraph.patterns.edges import grouped_edges, sort_edges
+from tests import cases, reference
+from tests.reference import all_pairs, close, ragged, random_edges, same_with_gradients
+
+
+@pytest.mark.parametrize("name", cases.ALL)
+def test_everything_works_on_a_device_without_kernels(name, monkeypatch):
+    case = cases.make(name)
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "_BY_DEVICE", {})
+        out = case()
+    same_with_gradients(out, case(), [case.x, *case.module.parameters()], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_sorting_edges_with_tensor_operations(side):
+    edges = random_edges(torch.zeros(30)).int()
+    ptr, neighbor, edge_id = sort_edges(edges, side, 33)
+    assert edge_id.tolist() == sorted(range(60), key=edges[side].tolist().__getitem__)
+    assert ptr.diff().tolist() == edges[side].bincount(minlength=33).tolist()
+    for ours, theirs in zip((ptr, neighbor, edge_id), grouped_edges(edges, side, 33), strict=True):
+        assert ours.dtype == torch.int32 and ours.equal(theirs)
+
+
+@pytest.fixture
+def flash_calls(device, monkeypatch):
+    """The calls that reach `varlen_attn`. Without a GPU, a loop with torch's signature and limits stands in."""
+    real, calls = varlen.varlen_attn, []
+
+    def stand_in(query, key, value, query_ptr, key_ptr, longest_query, longest_key, *, scale):
+        assert query_ptr.dtype == key_ptr.dtype == torch.int32
+        assert (query_ptr.diff().max(), key_ptr.diff().max()) == (longest_query, longest_key)
+        meta = [tensor.to("meta") for tensor in (query, key, value, query_ptr, key_ptr)]
+        assert real(*meta, longest_query, longest_key, scale=scale).shape == query.shape
+        bounds = zip(itertools.pairwise(query_ptr), itertools.pairwise(key_ptr), strict=True)
+        parts = [[t.transpose(0, 1).float() for t in (query[a:b], key[c:d], value[c:d])] for (a, b), (c, d) in bounds]
+        return torch.cat([scaled_dot_product_attention(*part, scale=scale) for part in parts], 1).transpose(0, 1).half()
+
+    if device.type == "cpu":
+        monkeypatch.setattr(varlen, "has_flash_attention", lambda device: True)
+        monkeypatch.setattr(fused_groups, "refusal", lambda request: "standing in for CUDA")
+    chosen = stand_in if device.type == "cpu" else real
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or chosen(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "served"),
+    [([9, 1, 20], torch.float16, True), ([9, 0, 20], torch.float16, False), ([9, 1, 20], torch.float32, False)],
+)
+def test_ragged_clouds_use_varlen_where_it_can_serve(flash_calls, sizes, dtype, served):
+    _, pos, batch = ragged(sizes, shuffle=True)
+    tensors = [torch.randn(len(batch), 2, 8, dtype=dtype, requires_grad=True) for _ in range(3)]
+    out = attention(*tensors, pg.Global()(pos, batch), scale=0.3)
+    same_with_gradients(out, reference.attention(*tensors, all_pairs(batch), scale=0.3)[0], tensors, tolerance=4e-3)
+    assert len(flash_calls) == served
+
+
+def test_batches_are_split_at_the_row_limit(monkeypatch, device):
+    case, rows = cases.make("attention-masked"), []
+    expected = case()
+    monkeypatch.setattr(padded, "_BATCH_LIMITS", {device.type: 2})
+    monkeypatch.setattr(
+        padded,
+        "scaled_dot_product_attention",
+        lambda *a, **k: rows.append(len(a[0])) or scaled_dot_product_attention(*a, **k),
+    )
+    close(case(), expected)
+    assert rows == [2, 1]
+
+
+PREPARED = ["block-prepared", "encoder-prepared", "decoder-prepared", "block-dense", "block-masked"]
+
+
+@pytest.mark.parametrize("name", PREPARED)
+@pytest.mark.parametrize("encoding", [None, "rope"])
+def test_a_prepared_pattern_never_waits_for_the_device(name, encoding, device):
+    """Reading a value is an error on the meta device, and under CUDA's sync debugging."""
+    case, target = cases.make(name), "meta" if device.type == "cpu" else device
+    keywords = {key: value.to(target) for key, value in case.keywords.items()}
+    module, x = case.module, case.x.detach().to(target).requires_grad_()
+    if name.startswith("block"):
+        module, keywords["pos"] = cases.block(pos_encoding=encoding, drop_path=0.1), x.detach()[..., :3]
+    module.to(target)
+    if device.type == "cuda":
+        module(x, **keywords).sum().backward()  # Compile first.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        module(x, **keywords).sum().backward()
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.shape == x.shape

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+
+from pointgraph.kernels.cpu.jit import Kernel
+from pointgraph.kernels.cpu.simd import exp, load, store
+from pointgraph.kernels.cpu.threads import parallel_for
+
+
+@Kernel
+def _exp(x, out):
+    for row in range(len(x)):
+        store(out, row, 0, exp(load(x, row, 0, 8)))
+
+
+@Kernel
+def _copy(x, out):
+    for row in range(len(x)):
+        store(out, row, 0, load(x, row, 0, 8))
+
+
+def test_exp_is_within_two_ulps():
+    x = np.linspace(-87, 0, 800_000, dtype=np.float32).reshape(-1, 8)
+    x[0, :3] = -np.inf, -1e30, np.nan
+    out = np.empty_like(x)
+    _exp(x, out)
+    assert out[0, :2].tolist() == [0, 0] and np.isnan(out[0, 2])
+    assert np.abs(out[1:] / np.exp(x[1:].astype(np.float64)) - 1).max() < 2 * 2.0**-23
+
+
+def test_bfloat16_rounds_as_torch_does():
+    x = torch.randint(-(2**31), 2**31, (10_000, 8), device="cpu").int()
+    x[:100] = x[:100] & ~0xFFFF | 0x8000  # Exactly half-way.
+    x, out = x.view(torch.float32), torch.empty(10_000, 8, dtype=torch.bfloat16, device="cpu")
+    _copy(x, out)
+    torch.testing.assert_close(out, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_parallel_for_covers_the_range_once_and_passes_errors_on():
+    spans = []
+    parallel_for(lambda *span: spans.append(span), 10, 4)
+    assert sorted(spans) == [(0, 4), (4, 8), (8, 10)]
+    with pytest.raises(ZeroDivisionError):
+        parallel_for(lambda start, _: 1 / (start - 4), 10, 4)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+import pointgraph as pg
+from pointgraph.patterns.edges import grouped_edges
+from tests import cases
+from tests.reference import close, random_edges
+
+QUICK = ("block-edges", "block-prepared", "block-masked", "decoder-edges", "block-knn", "block-ragged")
+
+
+def marked(names):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def agrees_at_each_size(name, compiled, module, later_stance="fail_on_recompile"):
+    # No size may equal another by chance, which the compiler would take for a rule.
+    for size in 43, 64, 101:
+        x, keywords = cases.inputs(name, size)
+        inputs = [x.requires_grad_(), *module.parameters()]
+        with torch.compiler.set_stance("default" if size == 43 else later_stance):
+            out, expected = compiled(x, **keywords), module(x, **keywords)
+        upstream = torch.randn_like(out)
+        grads = (torch.autograd.grad(each, inputs, upstream) for each in (out, expected))
+        for ours, theirs in [(out, expected), *zip(*grads, strict=True)]:
+            close(ours, theirs, 2e-4)
+
+
+@pytest.mark.parametrize("name", marked(cases.STATIC))
+def test_one_graph_serves_every_size(name):
+    module = cases.build(name)
+    agrees_at_each_size(name, torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager"), module)
+
+
+@pytest.mark.parametrize("name", marked(cases.DYNAMIC))
+def test_data_ragged_batches_and_neighborhoods(name):
+    module = cases.build(name)
+    agrees_at_each_size(name, torch.compile(module, dynamic=True, backend="aot_eager"), module, "default")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["block-edges", "block-relative", "block-edge_dim", "decoder_layer-masked"])
+def test_the_default_compiler(name):
+    module = cases.build(name)
+    agrees_at_each_size(name, torch.compile(module, fullgraph=True, dynamic=True), module)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["block-edges", "block-prepared", "block-dense"])
+def test_dropout_and_drop_path_stay_in_one_graph(name):
+    case = cases.make(name, p=0.3)
+    compiled = torch.compile(case.module, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert not case(compiled).equal(case(compiled))
+    case.module.eval()
+    close(case(compiled), case())
+
+
+def test_a_compiled_layer_still_checks_edges():
+    case = cases.make("block-edges")
+    compiled = torch.compile(case.module, fullgraph=True, dynamic=True, backend="aot_eager")
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(case.x, case.keywords["edge_index"] + 1000)
+
+
+@pytest.mark.parametrize("extras", [False, True])
+def test_opcheck(extras):
+    operators, batch = torch.ops.pointgraph, torch.zeros(9, dtype=torch.long)
+    edges = random_edges(batch, count=20).int()
+    structure = [edges, *grouped_edges(edges, 1, 9), *grouped_edges(edges, 0, 9)]
+    query, key, value = (torch.randn(9, 2, 8, requires_grad=True) for _ in range(3))
+    shapes = (20, 2), (9, 2, 3), (20, 3)
+    bias, edge_query, edge_attr = (torch.randn(shape, requires_grad=True) if extras else None for shape in shapes)
+    keep = torch.rand(20, 2) if extras else None
+    forward = query, key, value, bias, edge_query, edge_attr, keep, structure, 0.3, True
+    out, edge_out, weights = (tensor.detach() for tensor in operators.graph_attention(*forward))
+    saved = [None if tensor is None else tensor.detach() for tensor in (query, key, value, edge_query, edge_attr, keep)]
+    calls = {
+        "checked_edges": (edges, 9, 9, *[batch if extras else None] * 2),
+        "grouped_edges": (edges, int(extras), 9),
+        "graph_attention": forward,
+        "graph_attention_backward": (
+            *saved,
+            weights,
+            out,
+            edge_out if extras else None,
+            weights,
+            structure,
+            0.3,
+            extras,
+        ),
+    }
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{pg.__name__}::")}
+    assert registered == {f"pointgraph::{name}" for name in calls}
+    for name, arguments in calls.items():
+        assert set(torch.library.opcheck(getattr(operators, name).default, arguments).values()) == {"SUCCESS"}
