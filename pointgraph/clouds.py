@@ -122,18 +122,14 @@ class Clouds:
         """Number of clouds, empty ones included."""
         if self.shape is not None:
             return self.shape[0]
-        if self._stated_count is not None and is_traced():
-            return self._stated_count
         if self._count is None:
             self._count = self._read_count()
         return self._count
 
+    @torch.compiler.disable
     def _read_count(self) -> int:
-        lowest, highest = torch.stack(self.batch.aminmax()).tolist() if self.num_rows else (0, -1)
+        lowest, highest = map(int, self.batch.aminmax()) if self.num_rows else (0, -1)
         count = highest + 1 if self._stated_count is None else self._stated_count
-        if is_traced():
-            torch._check(count >= 0)
-            return count
         if lowest < 0:
             raise ValueError(f"`{self.name}` must not be negative, got cloud id {lowest}")
         if highest >= count:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from lidar.features import features, heights
 
 _GROUND, _VEGETATION, _BUILDING = range(3)
 _POINTS_PER_CROP = 6000
+DENSITIES = [(1, 1), (1, 1), (0.04, 0.7), (0.005, 0.04), (0.005, 0.02), (0.005, 0.02)]
+"""The share of a scan's points that each crop of a batch keeps. Sparse crops are small, so more of them fit."""
 
 
 def _uniform(low: float, high: float) -> float:
@@ -102,11 +105,9 @@ class Crops(IterableDataset):
         self.shares = torch.tensor([float(len(scan.pos)) for scan in scans])
 
     def __iter__(self) -> Iterator[Data]:
-        while True:
-            yield self._crop()
+        return (self._crop(_log_uniform(*bounds)) for bounds in cycle(DENSITIES))
 
-    def _crop(self) -> Data:
-        density = 1.0 if _chance(0.45) else _log_uniform(0.004, 0.7)
+    def _crop(self, density: float) -> Data:
         crop = _cut(self.scans[int(self.shares.multinomial(1))], density)
         _stretch(crop)
         for _ in range(int(_uniform(0, 2 if density > 0.3 else 8))):

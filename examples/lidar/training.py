@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 from tqdm import tqdm
 
-from lidar.crops import Crops
+from lidar.crops import DENSITIES, Crops
 from lidar.model import SETTINGS
 from lidar.scans import UNSCORED
 from pointgraph import PointUNet
@@ -28,7 +28,7 @@ def fit(scans: list[Data], minutes: float, device: torch.device, seed: int) -> P
     started, done, average_loss = None, 0.0, None
     layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     with tqdm(total=1.0, bar_format=layout, disable=rank > 0, mininterval=1) as bar:
-        for step, batch in enumerate(DataLoader(Crops(scans), batch_size=4)):
+        for step, batch in enumerate(DataLoader(Crops(scans), batch_size=len(DENSITIES))):
             optimizer.param_groups[0]["lr"] = _PEAK_RATE * min(done / _WARM_UP, math.cos(done * math.pi / 2) ** 2)
             batch = batch.to(device)
             # Each crop counts by the root of its size, so that sparse ones are heard.

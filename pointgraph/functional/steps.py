@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pointgraph import kernels
 from pointgraph.checks import autocast_dtype
 
 # oneDNN uses the full vector width on every x86 processor, where the default BLAS does so only on Intel's.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
-ONEDNN_MIN_WORK = 2**22
-"""Multiply-adds below which oneDNN's call costs more than it saves."""
-_ONEDNN_ROW_STEP = 64  # It compiles for each shape, so row counts are rounded up.
+_ONEDNN_MIN_WORK = 2**22  # Multiply-adds below which its call costs more than it saves.
+ROW_STEP = 64
+"""oneDNN compiles for each shape, so it gets only multiples of this many rows."""
 
 Parameters = Sequence[Any]
 
@@ -21,25 +22,31 @@ Parameters = Sequence[Any]
 def _uses_onednn(rows: Tensor, columns: int) -> bool:
     if not _HAS_ONEDNN or rows.dtype != torch.float32 or torch.is_grad_enabled():
         return False
-    return rows.numel() * columns >= ONEDNN_MIN_WORK and torch.backends.mkldnn.enabled
+    return rows.numel() * columns >= _ONEDNN_MIN_WORK and torch.backends.mkldnn.enabled
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def _whole_steps(x: Tensor) -> Tensor:
+    spare = -x.shape[0] % ROW_STEP
+    return torch.cat([x, x.new_zeros(spare, x.shape[1])]) if spare else x
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _uses_onednn(x, weight.shape[0]):
         return F.linear(x, weight, bias)
-    if spare := -x.shape[0] % _ONEDNN_ROW_STEP:
-        return _onednn_linear(F.pad(x, (0, 0, 0, spare)), weight, bias)[:-spare]
-    return _onednn_linear(x, weight, bias)
+    return _onednn_linear(_whole_steps(x), weight, bias)[: x.shape[0]]
 
 
 def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
     """`grad.T @ x`. oneDNN copies its first operand, which pays only when both are wide."""
-    if min(grad.shape[1], x.shape[1]) < 96 or x.shape[0] % _ONEDNN_ROW_STEP or not _uses_onednn(x, grad.shape[1]):
+    if not _uses_onednn(x, grad.shape[1]):
         return grad.t() @ x
+    if grad.shape[1] * x.shape[1] <= 2**16 and kernels.cpu.products.can_transpose_multiply(grad, x):
+        return kernels.cpu.products.transposed_product(grad, x)
+    grad, x = _whole_steps(grad), _whole_steps(x)
     return _onednn_linear(grad.t(), x.t()) if grad.shape[1] <= x.shape[1] else _onednn_linear(x.t(), grad.t()).t()
 
 

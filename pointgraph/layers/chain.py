@@ -11,12 +11,13 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from pointgraph.checks import is_eager_cpu
-from pointgraph.functional import steps
-from pointgraph.functional.rowwise import rowwise, slice_rows
+from pointgraph.functional import rowwise, steps
 
 Part = Callable[[Tensor], Tensor] | None
+_MIN_WORK = 2**22  # Rows x channels squared, below which fusing costs more than it saves.
 _PLAIN_TENSORS = (Tensor, nn.Parameter, type(None))
 
 
@@ -103,11 +104,8 @@ def _as_step(part: Any, rows: int, width: int) -> steps.Step | None:
 def apply_chain(x: Tensor, *parts: Part, residual: Tensor | None = None, pieces: int = 1) -> tuple[Tensor, ...]:
     """`residual + parts(x)` for `(N, C)` rows, its columns split into `pieces` tensors."""
     operations: list[Any] = [part for part in parts if part is not None]
-    if is_eager_cpu(x):
-        operations = [operation for part in operations for operation in _expand(part)]
-        widest = max((max(part.weight.shape) for part in operations if type(part) is Affine), default=0)
-        if x.numel() * widest >= steps.ONEDNN_MIN_WORK:
-            return _apply_fused(x, operations, residual, pieces, slice_rows(widest))
+    if is_eager_cpu(x) and x.numel() * x.shape[1] >= _MIN_WORK and not is_in_torch_dispatch_mode():
+        return _apply_fused(x, [operation for part in operations for operation in _expand(part)], residual, pieces)
     for operation in operations:
         x = operation(x)
     return _finish(x, residual, pieces)
@@ -118,18 +116,17 @@ def _finish(x: Tensor, residual: Tensor | None, pieces: int) -> tuple[Tensor, ..
     return (x,) if pieces == 1 else x.chunk(pieces, dim=1)
 
 
-def _apply_fused(
-    x: Tensor, operations: list[Any], residual: Tensor | None, pieces: int, rows: int
-) -> tuple[Tensor, ...]:
+def _apply_fused(x: Tensor, operations: list[Any], residual: Tensor | None, pieces: int) -> tuple[Tensor, ...]:
     count, width = x.shape
+    widest = max([width, *(part.weight.shape[0] for part in operations if type(part) is Affine)])
     run: list[steps.Step] = []
     for operation in operations:
-        # A single slice is in the cache anyway, so recomputing it would gain nothing: only its products are taken over.
-        step = _as_step(operation, count, width) if count > rows or type(operation) is Affine else None
+        # Few rows are in the cache anyway, so recomputing would gain nothing: only their products are taken over.
+        step = _as_step(operation, count, width) if count > rowwise.MIN_ROWS or type(operation) is Affine else None
         if step is not None:
             run.append(step)
             width = operation.weight.shape[0] if type(operation) is Affine else width
             continue
-        x = operation(rowwise(x, run, None, 1, rows)[0] if run else x)
+        x = operation(rowwise.run(x, run, None, 1, widest)[0] if run else x)
         run, width = [], x.shape[1]
-    return rowwise(x, run, residual, pieces, rows) if run else _finish(x, residual, pieces)
+    return rowwise.run(x, run, residual, pieces, widest) if run else _finish(x, residual, pieces)

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize, prune
 
 import pointgraph as pg
 from pointgraph.functional import rowwise, steps
+from pointgraph.layers import chain
 from tests import cases
 from tests.reference import DIM, HEADS, close, gradients, randomised, same_with_gradients, saved_bytes
 
@@ -18,8 +19,10 @@ def sliced(monkeypatch):
     """Switch slicing on for tiny inputs, with a ragged last slice."""
 
     def switch_on():
-        monkeypatch.setattr(steps, "ONEDNN_MIN_WORK", 1)
-        monkeypatch.setattr(rowwise, "_MIN_ROWS", 5)
+        monkeypatch.setattr(steps, "_ONEDNN_MIN_WORK", 1)
+        monkeypatch.setattr(chain, "_MIN_WORK", 1)
+        monkeypatch.setattr(rowwise, "MIN_ROWS", 4)
+        monkeypatch.setattr(rowwise, "ROW_STEP", 2)
         monkeypatch.setattr(rowwise, "_ELEMENTS_PER_THREAD", 1)
 
     return switch_on

@@ -179,7 +179,7 @@ def forward(
 ) -> None:  # fmt: skip
     """Fill `out`, and `edge_out` and `weights` unless they are empty."""
     constants = _shape_constants(query, edge_attr)
-    pack = 16 // constants[0]  # Edges whose exponentials are taken together.
+    pack = 1 << (16 // constants[0]).bit_length() - 1  # Edges whose exponentials are taken together.
     _launch(
         _forward, by_target, query.shape[1] * query.shape[2], as_rows(query), as_rows(key), as_rows(value),
         _per_edge(bias, weights), _per_edge(keep, weights), as_rows(edge_query), as_rows(edge_attr), as_rows(out),

@@ -12,39 +12,12 @@ from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
+from pointgraph.kernels.cpu.products import LANES, multiply
 from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, where
 
-# Eight accumulators of this many floats must fit in the registers.
-_LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 _KEY_BLOCK = 64
 _QUERIES_PER_ITEM = 512
 _WORK_PER_TASK = 2**22  # Pairs x head size.
-
-
-@helper
-def _multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: Any, out: Any, add: Any) -> None:
-    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns. `rows` is rounded up to 8."""
-    for row in range(np.uint64(0), np.uint64(rows), np.uint64(8)):
-        r1, r2, r3, r4 = row + np.uint64(1), row + np.uint64(2), row + np.uint64(3), row + np.uint64(4)
-        r5, r6, r7 = row + np.uint64(5), row + np.uint64(6), row + np.uint64(7)
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros
-        for step in range(np.uint64(depth)):
-            line = load(right, step, column, zeros)
-            s0, s1 = s0 + line * left[row, step], s1 + line * left[r1, step]
-            s2, s3 = s2 + line * left[r2, step], s3 + line * left[r3, step]
-            s4, s5 = s4 + line * left[r4, step], s5 + line * left[r5, step]
-            s6, s7 = s6 + line * left[r6, step], s7 + line * left[r7, step]
-        _put(out, row, column, s0, s1, add)
-        _put(out, r2, column, s2, s3, add)
-        _put(out, r4, column, s4, s5, add)
-        _put(out, r6, column, s6, s7, add)
-
-
-@helper
-def _put(out: Any, row: Any, column: Any, first: Any, second: Any, add: Any) -> None:
-    below = row + np.uint64(1)
-    store(out, row, column, first + load(out, row, column, first) if add else first)
-    store(out, below, column, second + load(out, below, column, second) if add else second)
 
 
 @helper
@@ -76,7 +49,7 @@ def _transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
 def _logits(
     zeros: Any, keys: Any, count: Any, size: Any, tile: Any, bias: Any, order: Any, first: Any, out: Any
 ) -> None:
-    _multiply(zeros, keys, count, size, tile, 0, out, False)
+    multiply(zeros, keys, count, size, tile, 0, out, False)
     if len(bias):
         for j in range(count):
             store(out, j, 0, load(out, j, 0, zeros) + bias[_row(order, first + j)])
@@ -92,7 +65,7 @@ def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, items:
                 last = min(first + span, query_ptr[group + 1])
                 items[count, 0], items[count, 1], items[count, 2], items[count, 3] = group, head, first, last
                 count += 1
-                work += (last - first + _LANES) * (key_ptr[group + 1] - key_ptr[group] + 16) * size
+                work += (last - first + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16) * size
                 if work >= _WORK_PER_TASK:
                     tasks, work = tasks + 1, 0
                     cuts[tasks] = count
@@ -115,16 +88,16 @@ def _forward(
 ) -> None:  # fmt: skip
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
-    rows, weights = _aligned_zeros(_LANES, padded, statistics), _aligned_zeros(_KEY_BLOCK, _LANES, statistics)
-    tile, mixed = _aligned_zeros(padded, _LANES, statistics), _aligned_zeros(padded, _LANES, statistics)
-    zeros, head_zeros = full(statistics, _LANES, 0), full(statistics, size, 0)
+    rows, weights = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
+    tile, mixed = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(padded, LANES, statistics)
+    zeros, head_zeros = full(statistics, LANES, 0), full(statistics, size, 0)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
         first_key, num_keys = key_ptr[group], key_ptr[group + 1] - key_ptr[group]
         _gather(key, key_order, first_key, num_keys, head * size, head_zeros, keys)
         _gather(value, key_order, first_key, num_keys, head * size, head_zeros, values)
-        for first in range(items[item, 2], items[item, 3], _LANES):
-            used = min(_LANES, items[item, 3] - first)
+        for first in range(items[item, 2], items[item, 3], LANES):
+            used = min(LANES, items[item, 3] - first)
             _gather(query, query_order, first, used, head * size, head_zeros, rows)
             _transpose(rows, used, size, tile)
             for channel in range(size):
@@ -146,7 +119,7 @@ def _forward(
                 total = total * shrink + added
                 for channel in range(size):
                     store(mixed, channel, 0, load(mixed, channel, 0, zeros) * shrink)
-                _multiply(zeros, values[block:].T, size, count, weights, 0, mixed, True)
+                multiply(zeros, values[block:].T, size, count, weights, 0, mixed, True)
             inverse = where(total == 0, 0, 1 / total)
             for channel in range(size):
                 store(mixed, channel, 0, load(mixed, channel, 0, zeros) * inverse)
@@ -168,11 +141,11 @@ def _backward(
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
     grad_keys, grad_values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
-    queries, upstream = _aligned_zeros(_LANES, padded, statistics), _aligned_zeros(_LANES, padded, statistics)
-    tile, upstream_tile = _aligned_zeros(padded, _LANES, statistics), _aligned_zeros(padded, _LANES, statistics)
-    weights, grads = _aligned_zeros(_KEY_BLOCK, _LANES, statistics), _aligned_zeros(_KEY_BLOCK, _LANES, statistics)
-    grad_tile, by_query = _aligned_zeros(padded, _LANES, statistics), _aligned_zeros(3, _LANES, statistics)
-    zeros, head_zeros, piece_zeros = full(statistics, _LANES, 0), full(statistics, size, 0), full(statistics, piece, 0)
+    queries, upstream = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(LANES, padded, statistics)
+    tile, upstream_tile = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(padded, LANES, statistics)
+    weights, grads = _aligned_zeros(_KEY_BLOCK, LANES, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
+    grad_tile, by_query = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(3, LANES, statistics)
+    zeros, head_zeros, piece_zeros = full(statistics, LANES, 0), full(statistics, size, 0), full(statistics, piece, 0)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
         column, first_key, num_keys = head * size, key_ptr[group], key_ptr[group + 1] - key_ptr[group]
@@ -181,8 +154,8 @@ def _backward(
         for j in range(num_keys):
             store(grad_keys, j, 0, head_zeros)
             store(grad_values, j, 0, head_zeros)
-        for first in range(items[item, 2], items[item, 3], _LANES):
-            used = min(_LANES, items[item, 3] - first)
+        for first in range(items[item, 2], items[item, 3], LANES):
+            used = min(LANES, items[item, 3] - first)
             _gather(query, query_order, first, used, column, head_zeros, queries)
             _gather(grad_out, query_order, first, used, column, head_zeros, upstream)
             _transpose(queries, used, size, tile)
@@ -198,15 +171,15 @@ def _backward(
             for block in range(0, num_keys, _KEY_BLOCK):
                 count = min(_KEY_BLOCK, num_keys - block)
                 _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
-                _multiply(zeros, values[block:], count, size, upstream_tile, 0, grads, False)
+                multiply(zeros, values[block:], count, size, upstream_tile, 0, grads, False)
                 for j in range(count):
                     weight = exp(load(weights, j, 0, zeros) - top) * inverse
                     store(weights, j, 0, weight)
                     store(grads, j, 0, weight * (load(grads, j, 0, zeros) - mean))
-                _multiply(zeros, keys[block:].T, size, count, grads, 0, grad_tile, True)
+                multiply(zeros, keys[block:].T, size, count, grads, 0, grad_tile, True)
                 for channel in range(0, size, piece):
-                    _multiply(piece_zeros, weights, count, used, upstream, channel, grad_values[block:], True)
-                    _multiply(piece_zeros, grads, count, used, queries, channel, grad_keys[block:], True)
+                    multiply(piece_zeros, weights, count, used, upstream, channel, grad_values[block:], True)
+                    multiply(piece_zeros, grads, count, used, queries, channel, grad_keys[block:], True)
             _transpose(grad_tile, size, used, queries)
             for i in range(used):
                 store(grad_query, _row(query_order, first + i), column, load(queries, i, 0, size) * scale)
@@ -229,7 +202,7 @@ def _launch(
 
 def _widths(size: int) -> tuple[Const, Const, Const]:
     """A head's channels, the same rounded up for the scratch space, and how many of them one vector takes."""
-    piece = min(_LANES, max(8, 1 << (size - 1).bit_length()))
+    piece = min(LANES, max(8, 1 << (size - 1).bit_length()))
     return Const(size), Const(-(-size // piece) * piece), Const(piece)
 
 

@@ -33,26 +33,18 @@ class Const(int):
     """An integer argument that is compiled into the kernel."""
 
 
-def _unwrap(argument: Any) -> Any:
-    if not isinstance(argument, torch.Tensor):
-        return argument
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
     # NumPy has no bfloat16; `simd` reads and writes its bits as uint16.
-    return (argument.view(torch.uint16) if argument.dtype == torch.bfloat16 else argument).numpy(force=True)
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
     """`(N, ...)` as a matrix with adjacent columns, which is what `simd` reads. It is copied only if it has to be."""
     if tensor is None:
         return None
-    array = _unwrap(tensor)
+    array = _as_array(tensor)
     array = array.reshape(len(array), math.prod(array.shape[1:]))
     return array if array.strides[1] == array.itemsize else np.ascontiguousarray(array)
-
-
-def _kind(argument: Any) -> Any:
-    if isinstance(argument, np.ndarray):
-        return argument.dtype, argument.ndim, argument.flags.c_contiguous
-    return int(argument) if isinstance(argument, Const) else type(argument)
 
 
 def _numba_type(argument: Any) -> Any:
@@ -70,21 +62,31 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Any:
         """Run on the calling thread."""
-        unwrapped = [_unwrap(argument) for argument in arguments]
-        return self._entry_point(unwrapped)(*unwrapped)
+        run, values = self._bind(arguments)
+        return run(*values)
 
     def parallel(self, size: int, grain: int, *arguments: Any) -> None:
         """Run `kernel(start, stop, *arguments)` over `range(size)`, `grain` items at a time, on all threads."""
-        if size:
-            unwrapped = [_unwrap(argument) for argument in arguments]
-            run = self._entry_point([0, 0, *unwrapped])
-            parallel_for(lambda start, stop: run(start, stop, *unwrapped), size, grain)
+        if size > grain:
+            run, (_, _, *values) = self._bind((0, 0, *arguments))
+            parallel_for(lambda start, stop: run(start, stop, *values), size, grain)
+        elif size:
+            self(0, size, *arguments)
 
-    def _entry_point(self, arguments: list[Any]) -> Callable[..., Any]:
-        key = tuple(map(_kind, arguments))
-        if key not in self._compiled:
-            self._compiled.setdefault(key, self._compile(tuple(map(_numba_type, arguments))))
-        return self._compiled[key][0]
+    def _bind(self, arguments: tuple[Any, ...]) -> tuple[Callable[..., Any], list[Any]]:
+        """The machine code for these arguments, and the arguments as it takes them."""
+        values = [_as_array(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+        key = tuple(
+            [
+                (value.dtype, value.ndim, value.flags.c_contiguous) if (kind := type(value)) is np.ndarray
+                else value if kind is Const else kind
+                for value in values
+            ]
+        )  # fmt: skip
+        entry = self._compiled.get(key) or self._compiled.setdefault(
+            key, self._compile(tuple(map(_numba_type, values)))
+        )
+        return entry[0], values
 
     def _compile(self, signature: tuple[Any, ...]) -> tuple[Callable[..., Any], Any]:
         # Numba numbers a function's cache files without a lock, so two processes that compile different signatures

@@ -5,7 +5,7 @@ They are LLVM vectors, which LLVM cuts into whatever registers the machine has. 
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -18,6 +18,11 @@ _I32 = ir.IntType(32)
 _FUSE = ("contract",)
 
 
+def _padded(size: int) -> int:
+    """LLVM shuffles other lengths than powers of two lane by lane. It drops the work on lanes that nothing reads."""
+    return 1 << (size - 1).bit_length()
+
+
 class Vector(types.Type):
     def __init__(self, dtype: Any, size: int) -> None:
         self.dtype, self.size = dtype, size
@@ -27,7 +32,9 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.size))
+        super().__init__(
+            manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), _padded(vector.size))
+        )
 
 
 def primitive(function: Any, typer: Callable[..., Any] | None = None) -> Any:
@@ -59,10 +66,22 @@ def _constant(like: Any, value: Any) -> Any:
     return ir.Constant(like.type, [value] * like.type.count)
 
 
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    """The given lanes of two vectors laid end to end, padded with the second one's first."""
+    size = _padded(len(lanes))
+    mask = ir.Constant(ir.VectorType(_I32, size), lanes + [first.type.count] * (size - len(lanes)))
+    return builder.shuffle_vector(first, second, mask)
+
+
 def _pick(builder: Any, vector: Any, lanes: Iterable[int]) -> Any:
     """The given lanes of `vector`. Lanes past its end read zero."""
-    chosen = [min(lane, vector.type.count) for lane in lanes]
-    return builder.shuffle_vector(vector, _constant(vector, 0), ir.Constant(ir.VectorType(_I32, len(chosen)), chosen))
+    return _shuffle(builder, vector, _constant(vector, 0), [min(lane, vector.type.count) for lane in lanes])
+
+
+def _join(builder: Any, first: Any, first_size: int, second: Any, second_size: int) -> Any:
+    size = _padded(first_size + second_size)
+    first, second = (_pick(builder, value, range(size)) for value in (first, second))
+    return _shuffle(builder, first, second, [*range(first_size), *range(size, size + second_size)])
 
 
 def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vector) -> Any:
@@ -88,7 +107,17 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any, 
     start = builder.bitcast(view.data, cgutils.voidptr_t)
     start = builder.gep(start, [builder.mul(row, builder.extract_value(view.strides, 0))])
     start = builder.gep(builder.bitcast(start, view.data.type), [column])
-    return builder.bitcast(start, ir.VectorType(context.get_data_type(array_type.dtype), size).as_pointer())
+    return start
+
+
+def _pieces(builder: Any, start: Any, size: int) -> Iterator[tuple[int, int, Any]]:
+    """`size` elements from `start` as runs whose lengths are powers of two: offset, length and pointer."""
+    offset = 0
+    while offset < size:
+        length = _padded(size - offset + 1) // 2
+        kind = ir.VectorType(start.type.pointee, length)
+        yield offset, length, builder.bitcast(builder.gep(start, [_I32(offset)]), kind.as_pointer())
+        offset += length
 
 
 @primitive
@@ -97,11 +126,15 @@ def load(array: Any, row: Any, column: Any, size: Any) -> Any:
     count = size.size if isinstance(size, Vector) else size.literal_value
 
     def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, _: Any) -> Any:
-        value = builder.load(_address(context, builder, array, data, row, column, count), align=1)
+        value: Any = None
+        start = _address(context, builder, array, data, row, column, count)
+        for offset, length, pointer in _pieces(builder, start, count):
+            piece = builder.load(pointer, align=1)
+            value = _join(builder, value, offset, piece, length) if offset else piece
         if array.dtype != types.uint16:
             return value
-        bits = builder.zext(value, ir.VectorType(_I32, count))
-        return builder.bitcast(builder.shl(bits, _constant(bits, 16)), ir.VectorType(ir.FloatType(), count))
+        bits = builder.zext(value, ir.VectorType(_I32, value.type.count))
+        return builder.bitcast(builder.shl(bits, _constant(bits, 16)), ir.VectorType(ir.FloatType(), value.type.count))
 
     return Vector(_compute_type(array), count), emit
 
@@ -112,12 +145,16 @@ def store(array: Any, row: Any, column: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, value: Any) -> Any:
         if array.dtype == types.uint16:
-            bits = builder.bitcast(value, ir.VectorType(_I32, vector.size))
+            bits = builder.bitcast(value, ir.VectorType(_I32, value.type.count))
             to_even = builder.and_(builder.lshr(bits, _constant(bits, 16)), _constant(bits, 1))
             bits = builder.add(bits, builder.add(to_even, _constant(bits, 0x7FFF)))
             bits = builder.select(builder.fcmp_unordered("uno", value, value), _constant(bits, 0x7FC00000), bits)
-            value = builder.trunc(builder.lshr(bits, _constant(bits, 16)), ir.VectorType(ir.IntType(16), vector.size))
-        builder.store(value, _address(context, builder, array, data, row, column, vector.size), align=1)
+            value = builder.trunc(
+                builder.lshr(bits, _constant(bits, 16)), ir.VectorType(ir.IntType(16), bits.type.count)
+            )
+        start = _address(context, builder, array, data, row, column, vector.size)
+        for offset, length, pointer in _pieces(builder, start, vector.size):
+            builder.store(_pick(builder, value, range(offset, offset + length)), pointer, align=1)
         return context.get_dummy_value()
 
     return types.none, emit
@@ -170,13 +207,8 @@ def shuffle_pairs(vector: Any, first: Any, second: Any) -> Any:
 @primitive
 def join(left: Any, right: Any) -> Any:
     """One vector after the other."""
-    size = left.size + right.size
-
-    def emit(context: Any, builder: Any, first: Any, second: Any) -> Any:
-        lanes = ir.Constant(ir.VectorType(_I32, size), [*range(left.size), *range(size, size + right.size)])
-        return builder.shuffle_vector(_pick(builder, first, range(size)), _pick(builder, second, range(size)), lanes)
-
-    return Vector(left.dtype, size), emit
+    result = Vector(left.dtype, left.size + right.size)
+    return result, lambda context, builder, first, second: _join(builder, first, left.size, second, right.size)
 
 
 @primitive
@@ -186,9 +218,8 @@ def narrow(vector: Any, like: Any) -> Any:
     return result, lambda context, builder, value, _: builder.fptrunc(value, context.get_value_type(result))
 
 
-def _fold(builder: Any, value: Any, groups: int, width: int) -> Any:
-    """Add up, within each of `groups` runs of lanes, its pieces of `width` lanes."""
-    length = value.type.count // groups
+def _fold(builder: Any, value: Any, groups: int, length: int, width: int) -> Any:
+    """Add up, within each of `groups` runs of `length` lanes, its pieces of `width` lanes."""
     total = None
     for first in range(0, length, width):
         lanes = (
@@ -207,11 +238,12 @@ def sum_runs(vector: Any, groups: Any) -> Any:
     count = groups.literal_value
 
     def emit(context: Any, builder: Any, value: Any, _: Any) -> Any:
-        register = math.gcd(vector.size // count, 16)
+        length = vector.size // count
+        register = math.gcd(length, 16)
         if register >= 4:  # Whole registers add without any shuffling.
-            value = _fold(builder, value, count, register)
-        while value.type.count > count:
-            value = _fold(builder, value, count, -(-value.type.count // count // 2))
+            value, length = _fold(builder, value, count, length, register), register
+        while length > 1:
+            value, length = _fold(builder, value, count, length, _padded(length) // 2), _padded(length) // 2
         return value
 
     return Vector(vector.dtype, count), emit
@@ -221,7 +253,7 @@ def sum_runs(vector: Any, groups: Any) -> Any:
 def sum_tiles(vector: Any, size: Any) -> Any:
     """The sum of the pieces of `size` lanes: `a b c d` becomes `a+c b+d`."""
     width = size.literal_value
-    return Vector(vector.dtype, width), lambda context, builder, value, _: _fold(builder, value, 1, width)
+    return Vector(vector.dtype, width), lambda context, builder, value, _: _fold(builder, value, 1, vector.size, width)
 
 
 @primitive
@@ -238,7 +270,7 @@ def where(mask: Any, if_true: Any, if_false: Any) -> Any:
 
 @primitive
 def bits(mask: Any) -> Any:
-    """An integer with one bit for each true lane, lane 0 lowest."""
+    """An integer with one bit for each true lane of a mask whose length is a power of two."""
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
         return builder.zext(builder.bitcast(value, ir.IntType(mask.size)), cgutils.intp_t)
@@ -277,7 +309,7 @@ def exp(vector: Any) -> Any:
         series = _constant(x, 1 / math.factorial(7))
         for power in range(6, -1, -1):
             series = multiply_add(series, r, _constant(x, 1 / math.factorial(power)))
-        exponent = builder.bitcast(shifted, ir.VectorType(_I32, vector.size))
+        exponent = builder.bitcast(shifted, ir.VectorType(_I32, x.type.count))
         result = builder.fmul(series, builder.bitcast(builder.shl(exponent, _constant(exponent, 23)), x.type))
         return builder.select(builder.fcmp_ordered("<", x, _constant(x, -87.0)), _constant(x, 0.0), result)
 

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,23 +23,25 @@ _POOL_OWNER = os.getpid()  # A forked child inherits the pool's bookkeeping but 
 def parallel_for(task: Callable[[int, int], object], size: int, grain: int) -> None:
     """Call `task(start, stop)` on consecutive ranges of `grain` items that cover `range(size)`.
 
-    Threads take ranges as they come free. The cuts depend on `grain` alone, never on the number of threads.
+    Each thread starts on the share that torch would give it, which is likely still in its cache, and then helps the
+    others. The cuts depend on `grain` alone, never on the number of threads.
     """
-    starts = iter(range(0, size, grain))
+    starts = range(0, size, grain)
+    threads = min(torch.get_num_threads(), len(starts)) if os.getpid() == _POOL_OWNER else 1
+    shares = [iter(starts[len(starts) * i // threads : len(starts) * (i + 1) // threads]) for i in range(threads)]
     errors: list[BaseException] = []
 
-    def work(*_: object) -> None:
+    def work(thread: int, *_: object) -> None:
         try:
-            for start in starts:
+            for start in chain(*shares[thread:], *shares[:thread]):
                 if errors:
                     return
                 task(start, min(start + grain, size))
         except BaseException as error:  # Nothing, not even Ctrl-C, can propagate through the C frames above.
             errors.append(error)
 
-    threads = min(torch.get_num_threads(), -(-size // grain))
-    if threads > 1 and os.getpid() == _POOL_OWNER:
+    if threads > 1:
         _torch_parallel_for(0, threads, 1, _Worker(work), None)
-    work()
+    work(0)
     if errors:
         raise errors[0]

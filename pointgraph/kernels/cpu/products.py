@@ -1,0 +1,65 @@
+"""Matrix products of shapes that BLAS libraries serve badly: tiles inside a kernel, and long thin operands."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
+from pointgraph.kernels.cpu.simd import full, load, store
+
+LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""Eight accumulators of this many floats must fit in the registers."""
+_ROWS_PER_BLOCK = 64
+_WORK_PER_TASK = 2**24
+
+
+@helper
+def multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: Any, out: Any, add: Any) -> None:
+    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns. `rows` is rounded up to 8."""
+    for row in range(np.uint64(0), np.uint64(rows), np.uint64(8)):
+        r1, r2, r3, r4 = row + np.uint64(1), row + np.uint64(2), row + np.uint64(3), row + np.uint64(4)
+        r5, r6, r7 = row + np.uint64(5), row + np.uint64(6), row + np.uint64(7)
+        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros
+        for step in range(np.uint64(depth)):
+            line = load(right, step, column, zeros)
+            s0, s1 = s0 + line * left[row, step], s1 + line * left[r1, step]
+            s2, s3 = s2 + line * left[r2, step], s3 + line * left[r3, step]
+            s4, s5 = s4 + line * left[r4, step], s5 + line * left[r5, step]
+            s6, s7 = s6 + line * left[r6, step], s7 + line * left[r7, step]
+        _put(out, row, column, s0, s1, add)
+        _put(out, r2, column, s2, s3, add)
+        _put(out, r4, column, s4, s5, add)
+        _put(out, r6, column, s6, s7, add)
+
+
+@helper
+def _put(out: Any, row: Any, column: Any, first: Any, second: Any, add: Any) -> None:
+    below = row + np.uint64(1)
+    store(out, row, column, first + load(out, row, column, first) if add else first)
+    store(out, below, column, second + load(out, below, column, second) if add else second)
+
+
+@Kernel
+def _transposed_product(start: int, stop: int, left: Any, right: Any, partial: Any, lanes: Any, rows: int) -> None:
+    zeros, out = full(right, lanes, 0), partial[start // rows]
+    for first in range(start, stop, _ROWS_PER_BLOCK):
+        depth = min(_ROWS_PER_BLOCK, stop - first)
+        for column in range(0, right.shape[1], lanes):
+            multiply(zeros, left[first:].T, left.shape[1], depth, right[first:], column, out, first > start)
+
+
+def can_transpose_multiply(left: Tensor, right: Tensor) -> bool:
+    """Whether the operands' columns fill whole tiles."""
+    return left.shape[1] % 8 == 0 and right.shape[1] % min(LANES, 16) == 0
+
+
+def transposed_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`, for many rows and few columns."""
+    rows = max(512, _WORK_PER_TASK // (left.shape[1] * right.shape[1]))
+    partial = left.new_empty(-(-len(left) // rows), left.shape[1], right.shape[1])
+    lanes = Const(math.gcd(right.shape[1], LANES))
+    _transposed_product.parallel(len(left), rows, as_rows(left), as_rows(right), partial, lanes, rows)
+    return partial[0] if len(partial) == 1 else partial.sum(0)
