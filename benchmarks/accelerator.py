@@ -1,4 +1,4 @@
-"""The GPU targets: 128 channels in bfloat16, on generated points. On a CPU the inputs shrink, as a check that it runs."""
+"""The GPU targets: 128 channels in bfloat16, on generated points. On a CPU the inputs shrink."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

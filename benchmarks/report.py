@@ -10,7 +10,17 @@ from benchmarks.timing import Contest, medians, peak_megabytes, with_backward
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 HEADER = "| Work | Fastest peer | Forward | With backward | Peak MB, ours / peer |\n|---|---|---|---|---|"
-_CHARTED = ("`attention`, tile", "block, tile", "`TransformerConv`, tile", "32 clouds of 50 to 4,000", "1,000 clouds of 8 to 64", "dense block, (2, 2048, 384)", "`knn_graph`, tile", "`radius_graph`, tile", "`fps`, tile")  # fmt: skip
+_CHARTED = (
+    "`attention`, tile",
+    "block, tile",
+    "`TransformerConv`, tile",
+    "32 clouds of 50 to 4,000",
+    "1,000 clouds of 8 to 64",
+    "dense block, (2, 2048, 384)",
+    "`knn_graph`, tile",
+    "`radius_graph`, tile",
+    "`fps`, tile",
+)
 
 
 class Row(NamedTuple):

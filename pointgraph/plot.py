@@ -63,12 +63,14 @@ def cloud(
     order = points[:, 2].argsort()
     style: dict[str, Any] = {"s": _marker_area(len(points)), "linewidths": 0, "rasterized": True}
     if values.is_floating_point():
-        dots = ax.scatter(*points[order, :2].T, c=values.double().numpy(force=True)[order], **style)
+        dots = ax.scatter(points[order, 0], points[order, 1], c=values.double().numpy(force=True)[order], **style)
         ax.figure.colorbar(dots, ax=ax, shrink=0.7)
         return ax
     labels = values.long().numpy(force=True)[order]
     palette = to_rgba_array([*(colors or plt.get_cmap("tab10")(range(10))), _BACKGROUND])
-    ax.scatter(*points[order, :2].T, c=palette[np.where(labels < 0, -1, labels % (len(palette) - 1))], **style)
+    ax.scatter(
+        points[order, 0], points[order, 1], c=palette[np.where(labels < 0, -1, labels % (len(palette) - 1))], **style
+    )
     if names:
         keys = [Line2D([], [], color=palette[i % (len(palette) - 1)], marker="o", ls="") for i in range(len(names))]
         ax.legend(keys, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=len(names), frameon=False)
@@ -112,10 +114,10 @@ def attention(
     reach = 2 * np.abs(keys - centre).max(initial=0) if zoom else 0
     shown = points[np.abs(points[:, :2] - centre).max(1) <= reach] if reach else points
     area = _marker_area(4 * len(shown))
-    ax.scatter(*shown[:, :2].T, s=area, c=_BACKGROUND, linewidths=0, rasterized=True)
+    ax.scatter(shown[:, 0], shown[:, 1], s=area, c=_BACKGROUND, linewidths=0, rasterized=True)
     if len(keys) <= 64:
         ax.add_collection(LineCollection([(centre, key) for key in keys], colors="0.5", linewidths=0.5, zorder=1))
-    dots = ax.scatter(*keys.T, s=2 * area, c=shares, vmin=0, linewidths=0, zorder=2)
-    ax.scatter(*centre, s=160, marker="*", c="crimson", edgecolors="white", linewidths=0.5, zorder=3)
+    dots = ax.scatter(keys[:, 0], keys[:, 1], s=2 * area, c=shares, vmin=0, linewidths=0, zorder=2)
+    ax.scatter(centre[0], centre[1], s=160, marker="*", c="crimson", edgecolors="white", linewidths=0.5, zorder=3)
     ax.figure.colorbar(dots, ax=ax, shrink=0.7, label="attention weight")
     return ax

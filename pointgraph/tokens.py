@@ -87,7 +87,7 @@ class Tokens:
         if self.padding is None:
             return rows
         wide = rows.detach().to(torch.promote_types(rows.dtype, torch.float32))
-        harmless = torch.linalg.vector_norm(wide, dim=1) < torch.finfo(rows.dtype).max ** 0.5
+        harmless = torch.linalg.vector_norm(wide, dim=1) < min(torch.finfo(rows.dtype).max ** 0.5, 1e9)
         return rows.masked_fill((self.padding & ~harmless)[:, None], 0)
 
 

@@ -35,7 +35,9 @@ def _with_graph(data: Data, edge_index: Tensor) -> Data:
 
 
 def _is_per_edge(data: Data, key: str) -> bool:
-    return data.edge_index is not None and key != "face" and not data.is_node_attr(key) and data.is_edge_attr(key)
+    if data.edge_index is None or key == "face":
+        return key == "edge_attr"
+    return data.is_edge_attr(key) and not data.is_node_attr(key)
 
 
 def _renumbered(data: Data, rows: Tensor) -> Data:

@@ -1,5 +1,6 @@
 """Graph attention on the CSR kernels, as one operator with its gradient."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -122,8 +123,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(ctx: Any, *upstream: Tensor | None) -> list[Tensor | None]:
     *inputs, keep, weights = ctx.saved_tensors
     if torch.is_grad_enabled():
-        edge_index = ctx.structure[0].long()
-        return differentiable_grads(lambda *live: scatter.attend(*live, keep, edge_index, ctx.scale), inputs, upstream)
+        plain = partial(scatter.attend, keep=keep, edge_index=ctx.structure[0].long(), scale=ctx.scale)
+        return differentiable_grads(plain, inputs, upstream)
     query, key, value, _, edge_query, edge_attr = inputs
     grad_out, grad_edge_out, grad_weights = upstream
     grad_out = torch.zeros_like(query) if grad_out is None else grad_out

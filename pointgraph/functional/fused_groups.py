@@ -37,23 +37,29 @@ def refusal(request: Request) -> str | None:
 @torch.compiler.disable
 def run(request: Request) -> Result:
     dtype = kernel_dtype(request.query)
-    out = _GroupAttention.apply(request, request.query.to(dtype), request.key.to(dtype), request.value.to(dtype))
-    return Result(out.to(request.query.dtype))
+    if dtype != request.query.dtype:
+        query, key, value = (tensor.to(dtype) for tensor in request[:3])
+        return Result(run(request._replace(query=query, key=key, value=value)).out.to(request.query.dtype))
+    return Result(_GroupAttention.apply(request, *request[:3]) if torch.is_grad_enabled() else _forward(request)[4])
+
+
+def _forward(request: Request) -> tuple[Tensor, ...]:
+    """Query, key, value, key bias, output and softmax statistics."""
+    query, key, value, groups = request[:4]
+    assert isinstance(groups, Groups)
+    statistics = kernels.empty((query.shape[0], 2 * query.shape[1]), query, request.precise_dtype)
+    key_bias = statistics.new_empty(0) if request.key_bias is None else request.key_bias.to(statistics.dtype)
+    tensors = query, key, value, key_bias, kernels.empty(query.shape, query), statistics
+    kernels.cpu.groups.forward(groups.queries.layout, groups.keys.layout, *tensors, request.scale)
+    return tensors
 
 
 class _GroupAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: Request, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        groups = request.pattern
-        assert isinstance(groups, Groups)
-        out = kernels.empty(query.shape, query)
-        statistics = kernels.empty((query.shape[0], 2 * query.shape[1]), query, request.precise_dtype)
-        key_bias = statistics.new_empty(0) if request.key_bias is None else request.key_bias.to(statistics.dtype)
-        tensors = query, key, value, key_bias, out, statistics
-        kernels.cpu.groups.forward(groups.queries.layout, groups.keys.layout, *tensors, request.scale)
-        ctx.groups, ctx.scale = groups, request.scale
-        ctx.save_for_backward(*tensors)
-        return out
+    def forward(ctx: Any, request: Request, *_: Tensor) -> Tensor:
+        ctx.groups, ctx.scale = request.pattern, request.scale
+        ctx.save_for_backward(*(tensors := _forward(request)))
+        return tensors[4]
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:

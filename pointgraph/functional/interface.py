@@ -3,7 +3,6 @@
 import math
 from numbers import Real
 
-import torch
 from torch import Tensor
 
 from pointgraph.checks import autocast_dtype, check_device, check_float_tensor, check_probability, describe

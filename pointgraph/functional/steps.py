@@ -1,5 +1,6 @@
 """Per-token operations with explicit gradients, which `rowwise` chains over slices of rows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ Parameters = Sequence[Any]
 def _uses_onednn(rows: Tensor, columns: int) -> bool:
     if not _HAS_ONEDNN or rows.dtype != torch.float32 or torch.is_grad_enabled():
         return False
-    return rows.numel() * columns >= _ONEDNN_MIN_WORK and torch.backends.mkldnn.enabled
+    return rows.numel() * columns >= _ONEDNN_MIN_WORK and bool(torch.backends.mkldnn.enabled)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,7 +51,7 @@ def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
     return _onednn_linear(grad.t(), x.t()) if grad.shape[1] <= x.shape[1] else _onednn_linear(x.t(), grad.t()).t()
 
 
-class Step:
+class Step(ABC):
     """One operation on the rows `span` of a matrix. With gradients enabled, `forward` is differentiable."""
 
     tensors: tuple[Tensor | None, ...] = ()
@@ -65,13 +66,13 @@ class Step:
         """Work to do once for all slices."""
         return parameters
 
+    @abstractmethod
     def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
         """The result, and anything besides `x` that `backward` needs."""
-        raise NotImplementedError
 
+    @abstractmethod
     def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
         """The gradients of `x` and of each of `tensors`."""
-        raise NotImplementedError
 
 
 class Linear(Step):

@@ -43,7 +43,6 @@ class TransformerBlock(PointLayer):
         `(B, N, dim)`, `(N, dim)` or `Data`, returned in the same form.
 
     Example:
-        >>> import torch
         >>> from pointgraph import KNN
         >>> block = TransformerBlock(32, 4, neighborhood=KNN(8))
         >>> block(torch.randn(100, 32), pos=torch.rand(100, 3)).shape

@@ -5,7 +5,8 @@ adapter) is called as it is, on all rows.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
@@ -21,7 +22,8 @@ _MIN_WORK = 2**22  # Rows x channels squared, below which fusing costs more than
 _PLAIN_TENSORS = (Tensor, nn.Parameter, type(None))
 
 
-class Affine(NamedTuple):
+@dataclass
+class Affine:
     """A linear map that is not a module of its own."""
 
     weight: Tensor
@@ -31,7 +33,8 @@ class Affine(NamedTuple):
         return F.linear(x, self.weight, self.bias)
 
 
-class Dropout(NamedTuple):
+@dataclass
+class Dropout:
     """Dropout that is not a module of its own. `keep`, if given, is the `(N, 1)` choice of rows."""
 
     p: float
@@ -86,9 +89,11 @@ def _as_step(part: Any, rows: int, width: int) -> steps.Step | None:
     kind = type(part)
     if kind is Affine:
         fits = type(part.weight) in _PLAIN_TENSORS and part.weight.is_cpu and part.weight.shape[1] == width
-        return steps.Linear(*part) if fits else None
+        return steps.Linear(part.weight, part.bias) if fits else None
     if kind is Dropout:
-        keep = torch.empty(rows, width, dtype=torch.bool).bernoulli_(1 - part.p) if part.keep is None else part.keep
+        keep = part.keep
+        if keep is None:
+            keep = torch.empty(rows, width, dtype=torch.bool, device="cpu").bernoulli_(1 - part.p)
         return steps.Drop(keep, part.p)
     if isinstance(part, nn.Module) and not is_untouched(part):
         return None

@@ -41,7 +41,6 @@ class TransformerDecoderLayer(DetrLayer):
         `(T, B, embed_dim)`, `(N, embed_dim)` or `Data` queries, returned in the same form.
 
     Example:
-        >>> import torch
         >>> layer = TransformerDecoderLayer(32, 4, 64, 0.0)
         >>> layer(torch.randn(5, 2, 32), torch.randn(100, 32), memory_batch=torch.arange(100) % 2).shape
         torch.Size([5, 2, 32])
@@ -168,7 +167,7 @@ def _check_same_count(queries: Clouds, keys: Clouds, batch_size: int | None, may
     if any(count != known[0] for count in known):
         raise ValueError(
             f"`tgt` holds {counts[0]} clouds and `memory` {counts[1]}, with `batch_size={batch_size}`, but they must "
-            "agree; pass `tgt_batch` and `memory_batch` with (N, C) tensors, and `batch_size` if the last clouds are empty"
+            "agree; pass `tgt_batch` and `memory_batch` with (N, C) tensors, and `batch_size` if clouds are empty"
         )
     if None in counts:
         message = "`tgt` and `memory` must hold the same number of clouds"

@@ -37,7 +37,6 @@ class TransformerEncoder(Stack):
         layers: The layers, as a list.
 
     Example:
-        >>> import torch
         >>> from pointgraph import KNN
         >>> encoder = TransformerEncoder(TransformerBlock(32, 4, neighborhood=KNN(8)), num_layers=3)
         >>> encoder(torch.randn(100, 32), pos=torch.rand(100, 3)).shape

@@ -35,7 +35,6 @@ class TransformerEncoderLayer(DetrLayer):
         `(S, B, embed_dim)`, `(N, embed_dim)` or `Data`, returned in the same form.
 
     Example:
-        >>> import torch
         >>> TransformerEncoderLayer(32, 4, 64, 0.0)(torch.randn(10, 2, 32), pos=torch.randn(10, 2, 32)).shape
         torch.Size([10, 2, 32])
     """

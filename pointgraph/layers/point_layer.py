@@ -1,5 +1,6 @@
 """The call signature that `Attention` and `TransformerBlock` share."""
 
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from pointgraph.patterns.masks import Mask
 from pointgraph.tokens import Input
 
 
-class PointLayer(nn.Module):
+class PointLayer(nn.Module, ABC):
     """A layer over points, whose `pos` is coordinates."""
 
     @overload
@@ -66,10 +67,12 @@ class PointLayer(nn.Module):
     if TYPE_CHECKING:
         __call__ = forward
 
+    @abstractmethod
     def _read(
         self, x: Any, mask: Any, batch: Any, edge_index: Any, edge_attr: Any, pos: Any, key_padding_mask: Any
     ) -> Context:
-        raise NotImplementedError
+        """Check the arguments and prepare the pattern."""
 
+    @abstractmethod
     def _apply_rows(self, x: Tensor, context: Context, need_weights: bool) -> tuple[Tensor, Weights | None]:
-        raise NotImplementedError
+        """The layer on `(N, C)` rows."""

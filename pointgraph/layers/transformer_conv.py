@@ -6,8 +6,9 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.nn.aggr import SumAggregation
+from torch_geometric.utils import is_sparse
 
-from pointgraph.checks import check_float_tensor, describe
+from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
 from pointgraph.functional.backends import attend
 from pointgraph.functional.features import add_edge_values, edge_queries
@@ -17,10 +18,22 @@ from pointgraph.layers.heads import split_heads
 from pointgraph.patterns import Graph
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.masks import read_mask
+from pointgraph.tokens import read_tokens
 
 _MESSAGE_HOOKS = [
     f"_{step}_forward_{when}hooks" for step in ("propagate", "message", "aggregate") for when in ("", "pre_")
 ]
+
+
+def _read_nodes(x: Any, linear: Any) -> Clouds:
+    """One side of the graph. A linear that has not learned its width yet takes any."""
+    sized = linear.in_channels > 0
+    tokens = read_tokens(
+        check_float_tensor("x", x), linear.in_channels if sized else None, like=linear if sized else None
+    )
+    if tokens.dense_shape is not None:
+        raise ValueError(f"`x` must have shape (N, C), got {tuple(x.shape)}")
+    return tokens.clouds
 
 
 # PyG caches generated `propagate` code by class name, so this class must not share its parent's.
@@ -31,7 +44,8 @@ class FusedTransformerConv(pyg.TransformerConv):
     `Explainer`, sparse adjacency matrices and an `aggr` other than a sum are left to the parent.
 
     Example:
-        >>> FusedTransformerConv(8, 16, heads=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        >>> from pointgraph import TransformerConv
+        >>> TransformerConv(8, 16, heads=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
         torch.Size([3, 32])
     """
 
@@ -42,8 +56,8 @@ class FusedTransformerConv(pyg.TransformerConv):
         if self._needs_messages(edge_index, edge_attr):
             edge_index = edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
-        source, target = (x, x) if isinstance(x, Tensor) else x
-        graph = self._read_graph(edge_index, check_float_tensor("x", source), check_float_tensor("x", target))
+        source, target = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+        graph = self._read_graph(edge_index, _read_nodes(source, self.lin_key), _read_nodes(target, self.lin_query))
         inputs = (target, self.lin_query), (source, self.lin_key), (source, self.lin_value)
         query, key, value = (split_heads(apply_chain(rows, lin)[0], self.heads) for rows, lin in inputs)
         need_weights = isinstance(return_attention_weights, bool)  # As in the parent, even `False` asks for them.
@@ -61,7 +75,7 @@ class FusedTransformerConv(pyg.TransformerConv):
         return out, (graph.edge_index if isinstance(edge_index, Graph) else edge_index, weights.to(query.dtype))
 
     def _needs_messages(self, edge_index: Any, edge_attr: Tensor | None) -> bool:
-        sparse = not isinstance(edge_index, Graph) and getattr(edge_index, "layout", None) != torch.strided
+        sparse = is_sparse(edge_index)
         adds_raw_features = edge_attr is not None and self.lin_edge is None
         customised = (
             type(self).message is not pyg.TransformerConv.message or type(self.aggr_module) is not SumAggregation
@@ -69,9 +83,7 @@ class FusedTransformerConv(pyg.TransformerConv):
         observed = self.explain or any(len(getattr(self, hooks)) for hooks in _MESSAGE_HOOKS)
         return bool(sparse or adds_raw_features or customised or observed)
 
-    def _read_graph(self, edge_index: Any, source: Tensor, target: Tensor) -> Graph:
-        if source.dim() != 2 or target.dim() != 2:
-            raise ValueError(f"`x` must have shape (N, C), got {tuple(source.shape)}")
+    def _read_graph(self, edge_index: Any, sources: Clouds, targets: Clouds) -> Graph:
         if self.flow == "target_to_source":
             edges = (
                 edge_index.edge_index if isinstance(edge_index, Graph) else read_edge_index("edge_index", edge_index)
@@ -79,14 +91,15 @@ class FusedTransformerConv(pyg.TransformerConv):
             edge_index = edges.flip(0)
         elif not isinstance(edge_index, Graph):
             edge_index = read_edge_index("edge_index", edge_index)
-        clouds = (Clouds(None, rows.shape[0], rows.device) for rows in (target, source))
-        graph = read_mask("edge_index", edge_index, *clouds, self.heads)
+        graph = read_mask("edge_index", edge_index, targets, sources, self.heads)
         assert isinstance(graph, Graph)
         return graph
 
-    def _read_features(self, edge_attr: Tensor | None, graph: Graph) -> Tensor:
-        if not isinstance(edge_attr, Tensor) or edge_attr.dim() != 2 or edge_attr.shape[0] != graph.num_edges:
-            raise ValueError(f"`edge_attr` must have shape ({graph.num_edges}, edge_dim), got {describe(edge_attr)}")
+    def _read_features(self, edge_attr: Any, graph: Graph) -> Tensor:
+        width, shape = self.lin_edge.in_channels, check_float_tensor("edge_attr", edge_attr).shape
+        if len(shape) != 2 or shape[0] != graph.num_edges or (width > 0 and shape[1] != width):
+            raise ValueError(f"`edge_attr` must have shape ({graph.num_edges}, {width}), got {describe(edge_attr)}")
+        check_device("edge_attr", edge_attr, graph.query_clouds.device)
         return edge_attr
 
     def _add_root(self, out: Tensor, x: Tensor) -> Tensor:

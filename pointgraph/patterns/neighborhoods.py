@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, describe
+from pointgraph.checks import INDEX_DTYPES, check_count, describe
 from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry.cluster import check_backend
 from pointgraph.geometry.curves import check_order, curve_order
 from pointgraph.geometry.neighbors import check_radius, knn_graph, radius_graph
-from pointgraph.geometry.points import check_points
+from pointgraph.geometry.points import check_points, widest_float
 from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.graph import Graph, graph_between
 from pointgraph.patterns.groups import Groups
@@ -26,7 +26,7 @@ class Neighborhood(ABC):
         """Prepare the pattern for `(N, D)` points with their `batch`, or for dense `(B, N, D)` ones."""
         if not isinstance(pos, Tensor):
             raise TypeError(f"`pos` must be a tensor of coordinates, got {describe(pos)}")
-        pos = pos if pos.is_floating_point() else check_points("pos", pos.flatten(0, -2)).double().view(pos.shape)
+        pos = pos.to(widest_float(pos.device)) if pos.dtype in INDEX_DTYPES else pos
         tokens = read_tokens(pos, None, batch, key_padding_mask, names=("pos", "batch", "key_padding_mask"))
         tokens.clouds.check(may_wait=True)
         return self.prepare(replace(tokens, clouds=tokens.clouds.copy_to(pos.device)), pos)
@@ -35,7 +35,7 @@ class Neighborhood(ABC):
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Pattern:
         """The pattern for `tokens` at `pos`."""
 
-    def _real_points(self, tokens: Tokens, pos: Tensor | None) -> tuple[Tensor, Clouds, Tensor | None]:
+    def real_points(self, tokens: Tokens, pos: Tensor | None) -> tuple[Tensor, Clouds, Tensor | None]:
         """The coordinates, clouds and rows of the tokens that are not padding."""
         if pos is None:
             raise ValueError(
@@ -52,7 +52,7 @@ class _GraphNeighborhood(Neighborhood):
 
     @torch.compiler.disable
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Graph:
-        pos, clouds, rows = self._real_points(tokens, pos)
+        pos, clouds, rows = self.real_points(tokens, pos)
         edge_index = self._edges(pos, None if clouds.is_single else clouds.batch)
         return graph_between(edge_index if rows is None else rows[edge_index], tokens.clouds, tokens.clouds)
 
@@ -127,7 +127,7 @@ class Window(Neighborhood):
 
     @torch.compiler.disable
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Groups:
-        pos, clouds, rows = self._real_points(tokens, pos)
+        pos, clouds, rows = self.real_points(tokens, pos)
         order = curve_order(pos, None if clouds.is_single else clouds.batch, self.order)
         ranks = torch.arange(len(pos), device=pos.device) - clouds.layout.ptr[clouds.batch[order]]
         opens = (ranks == 0) | (ranks % self.size == (self.size // 2 if self.shift else 0))

@@ -83,14 +83,18 @@ def test_dropout_keeps_the_mean(sliced):
     assert out.mean().item() == pytest.approx(1, abs=0.02)
 
 
-def test_autocast(sliced, device):
-    case = cases.make("block-edges")
+@pytest.mark.parametrize("name", ["block-edges", "block-relative", "decoder-ragged", "unet-ragged", "conv-edges"])
+def test_autocast(name, sliced, device):
+    case = cases.make(name)
+    inputs = [case.x, *case.module.parameters()]
     with torch.autocast(device.type, torch.bfloat16):
         expected = case()
         sliced()
         out = case()
     assert out.dtype == expected.dtype
-    same_with_gradients(out, expected, [case.x, *case.module.parameters()], tolerance=0.05)
+    close(out, expected, 0.05)
+    ours, theirs = (torch.cat([grad.flatten() for grad in gradients(each, inputs)]) for each in (out, expected))
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("path", ["norm1", "attn", "attn.qkv", "attn.proj", "mlp", "mlp.act", "mlp.lins.1"])

@@ -33,7 +33,7 @@ def test_nothing_to_attend_to_stays_finite_through_two_layers(backend, need_weig
     same_with_gradients(out[0] if need_weights else out, expected, [x, *encoder.parameters()], tolerance=1e-4)
 
 
-@pytest.mark.parametrize("garbage", [math.nan, math.inf, 1e30])
+@pytest.mark.parametrize("garbage", [math.nan, math.inf, 1e30, 3e18])
 @pytest.mark.parametrize("graph", [True, False])
 def test_garbage_in_padding_reaches_nothing(garbage, graph):
     layer = pg.TransformerEncoderLayer(DIM, HEADS, 24, 0.0, norm_first=False)

@@ -199,9 +199,9 @@ def backward(
     channels = query.shape[1] * query.shape[2]
     keep, upstream = _per_edge(keep, weights), as_rows(grad_out)
     _launch(
-        _backward_by_target, by_target, channels, as_rows(key), as_rows(value), keep, as_rows(edge_query), as_rows(edge_attr),
-        weights, upstream, as_rows(grad_edge_out), _per_edge(grad_weights, weights), grad_query, grad_logits,
-        grad_edge_query, grad_edge_attr, scale, *constants,
+        _backward_by_target, by_target, channels, as_rows(key), as_rows(value), keep, as_rows(edge_query),
+        as_rows(edge_attr), weights, upstream, as_rows(grad_edge_out), _per_edge(grad_weights, weights), grad_query,
+        grad_logits, grad_edge_query, grad_edge_attr, scale, *constants,
     )  # fmt: skip
     _launch(
         _backward_by_source, by_source, channels, as_rows(query), keep, weights, upstream, grad_logits, grad_key,

@@ -19,7 +19,7 @@ def _narrow(
     edges: Any, faults: Any,
 ) -> None:  # fmt: skip
     span = range(np.uint64(start), np.uint64(stop))
-    bad = False
+    bad: Any = False
     for edge in span:  # Read as unsigned, a negative index is out of range too.
         source, target = np.uint64(np.int64(edge_index[0, edge])), np.uint64(np.int64(edge_index[1, edge]))
         bad |= (source >= np.uint64(num_sources)) | (target >= np.uint64(num_targets))

@@ -17,7 +17,7 @@ from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, where
 
 _KEY_BLOCK = 64
 _QUERIES_PER_ITEM = 512
-_WORK_PER_TASK = 2**22  # Pairs x head size.
+_LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
 
 
 @helper
@@ -56,9 +56,12 @@ def _logits(
 
 
 @Kernel
-def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, items: Any, cuts: Any) -> int:
+def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, threads: int, items: Any, cuts: Any) -> int:
     """List items (group, head, first query, last query) and cut them into tasks of similar cost."""
-    count = tasks = work = 0
+    count = tasks = work = total = 0
+    for group in range(len(query_ptr) - 1):
+        total += (query_ptr[group + 1] - query_ptr[group] + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16)
+    enough = min(max(total * heads * size // threads, _LEAST_WORK), _MOST_WORK)
     for group in range(len(query_ptr) - 1):
         for head in range(heads):
             for first in range(query_ptr[group], max(query_ptr[group + 1], query_ptr[group] + 1), span):
@@ -66,7 +69,7 @@ def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, items:
                 items[count, 0], items[count, 1], items[count, 2], items[count, 3] = group, head, first, last
                 count += 1
                 work += (last - first + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16) * size
-                if work >= _WORK_PER_TASK:
+                if work >= enough:
                     tasks, work = tasks + 1, 0
                     cuts[tasks] = count
     cuts[0], cuts[tasks + 1] = 0, count
@@ -195,7 +198,7 @@ def _launch(
     num_queries, heads, size = shape
     most = (len(queries.ptr) + num_queries // span) * heads
     items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
-    tasks = _plan(queries.ptr, keys.ptr, heads, size, span, items, cuts)
+    tasks = _plan(queries.ptr, keys.ptr, heads, size, span, torch.get_num_threads(), items, cuts)
     query_order, key_order = (cuts[:0] if side.order is None else side.order for side in (queries, keys))
     kernel.parallel(tasks, 1, items, cuts, query_order, keys.ptr, key_order, *arguments)
 
@@ -212,8 +215,8 @@ def forward(
 ) -> None:  # fmt: skip
     """Fill `out`, and `(N, 2 h)` `statistics` for `backward`. An empty `key_bias` means none."""
     _launch(
-        _forward, _QUERIES_PER_ITEM, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias, as_rows(out),
-        statistics, scale, torch.finfo(statistics.dtype).min, *_widths(query.shape[2])[:2],
+        _forward, _QUERIES_PER_ITEM, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias,
+        as_rows(out), statistics, scale, torch.finfo(statistics.dtype).min, *_widths(query.shape[2])[:2],
     )  # fmt: skip
 
 
@@ -223,6 +226,6 @@ def backward(
 ) -> None:  # fmt: skip
     """Fill `grads`: those of query, key and value. One item takes all of a group's queries, so it owns the keys."""
     _launch(
-        _backward, len(query) + 1, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias, as_rows(out),
-        statistics, as_rows(grad_out), *map(as_rows, grads), scale, *_widths(query.shape[2]),
+        _backward, len(query) + 1, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias,
+        as_rows(out), statistics, as_rows(grad_out), *map(as_rows, grads), scale, *_widths(query.shape[2]),
     )  # fmt: skip

@@ -22,4 +22,4 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     block = np.empty(num_bytes + _CACHE_LINE, np.uint8)
     start = -block.ctypes.data % _CACHE_LINE
     storage = torch.from_numpy(block[start : start + num_bytes]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)

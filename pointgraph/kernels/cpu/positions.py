@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows
 from pointgraph.kernels.cpu.memory import empty
-from pointgraph.kernels.cpu.simd import narrow, full, join, load, repeat, shuffle_pairs, sqrt, store, sum_runs, tile
+from pointgraph.kernels.cpu.simd import full, join, load, narrow, repeat, shuffle_pairs, sqrt, store, sum_runs, tile
 
 _ELEMENTS_PER_TASK = 2**18
 

@@ -78,7 +78,8 @@ def farthest_points(points: Tensor, layout: Layout, first_rows: Tensor, counts: 
     out_ptr = np.concatenate([[0], np.cumsum(counts.numpy(force=True))])
     out = np.empty(out_ptr[-1], np.int64)
     _sample.parallel(
-        clouds, 1 + clouds * _POINTS_PER_TASK // len(points), *forest, first_rows, out_ptr, np.full(len(points), np.inf),
-        np.full(nodes, np.inf), np.empty(nodes, np.int64), out, tree.specialised(points.shape[1]),
+        clouds, 1 + clouds * _POINTS_PER_TASK // len(points), *forest, first_rows, out_ptr,
+        np.full(len(points), np.inf), np.full(nodes, np.inf), np.empty(nodes, np.int64), out,
+        tree.specialised(points.shape[1]),
     )  # fmt: skip
     return torch.from_numpy(out)

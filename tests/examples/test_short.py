@@ -1,0 +1,16 @@
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("command", "least"),
+    [
+        ("classify_shapes.py --steps 120", 0.6),
+        ("detect.py --steps 500", 0.3),
+        ("hybrid.py --steps 120 --backend builtin", 0.6),
+        pytest.param("hybrid.py --steps 120", 0.6, marks=pytest.mark.cluster),
+    ],
+)
+def test_it_learns(run_example, command, least):
+    assert float(run_example(*command.split()).split()[-1]) > least
