@@ -8,37 +8,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from pointgraph.modes import is_exporting, is_traced
+
 MAX_INDEX = 2**31 - 1
 """Most points, and most edges, in one call: the kernels index with 32 bits."""
 
 INDEX_DTYPES = (torch.int64, torch.int32)
-
-
-def is_exporting() -> bool:
-    """Whether the call is being recorded for another runtime, which has none of our kernels."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def is_traced() -> bool:
-    """Whether the call is being compiled or exported, so that values cannot be read."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is active. Only plain tensor operations serve those."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def is_eager_cpu(tensor: Tensor) -> bool:
-    """Whether `tensor` is an ordinary CPU tensor in an ordinary call, so that a kernel may read it directly."""
-    return not is_traced() and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and not is_transformed()
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """The type that autocast gives `tensor` in a matrix product, or `None` if it leaves it alone."""
-    kind = tensor.device.type
-    active = kind != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if active else None
 
 
 def describe(value: object) -> str:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import INDEX_DTYPES, check_count, check_device, describe, is_traced, require
+from pointgraph.checks import INDEX_DTYPES, check_count, check_device, describe, require
+from pointgraph.modes import is_traced
 
 MAX_CLOUDS = 2**26
 """Cloud ids stay below this, because skipped ids count as empty clouds."""

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
-from pointgraph.checks import autocast_dtype, check_device, check_float_tensor, describe
+from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
+from pointgraph.modes import autocast_dtype
 
 Input = TypeVar("Input", bound=Tensor | Data)
 """Layers return the form that they were given."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 from torch_geometric.data import Data
 
-from lidar.features import features, heights
+from lidar.features import features, heights, turned
+from pointgraph import knn
 
 _GROUND, _VEGETATION, _BUILDING = range(3)
 _POINTS_PER_CROP = 6000
@@ -30,9 +31,7 @@ def _chance(probability: float) -> bool:
 
 
 def _turned(pos: Tensor) -> Tensor:
-    angle, mirror = _uniform(0, 2 * math.pi), 1 if _chance(0.5) else -1
-    cos, sin = math.cos(angle), math.sin(angle)
-    return pos @ torch.tensor([[cos, sin, 0], [-sin * mirror, cos * mirror, 0], [0, 0, 1]])
+    return turned(pos, _uniform(0, 2 * math.pi), mirror=_chance(0.5))
 
 
 def _cut(scan: Data, density: float) -> Data:
@@ -47,7 +46,7 @@ def _cut(scan: Data, density: float) -> Data:
 def _stretch(crop: Data) -> None:
     """Taller and lower trees and buildings, on the same ground."""
     for label, low, high in (_VEGETATION, 0.6, 1.8), (_BUILDING, 0.5, 1.3):
-        crop.pos[:, 2] += crop.height * (crop.y == label) * (_log_uniform(low, high) - 1)
+        crop.pos[:, 2] += (crop.height - 1.5).clamp(min=0) * (crop.y == label) * (_log_uniform(low, high) - 1)
 
 
 def _build_house(crop: Data) -> None:
@@ -64,6 +63,19 @@ def _build_house(crop: Data) -> None:
     roof = centre[0, 2] + _uniform(2, 2 + size) + rise
     covered = inside & (crop.pos[:, 2] < roof)
     crop.pos[covered, 2], crop.y[covered], crop.returns[covered] = roof[covered], _BUILDING, 1
+
+
+def _plant(crop: Data, other: Data) -> Data:
+    """Add another crop's vegetation, so that it meets these buildings in new ways. None grows under a roof."""
+    plants = other.subgraph((other.y == _VEGETATION) & (other.height > 0.5))
+    if not len(plants.pos):
+        return crop
+    plants.pos = _turned(plants.pos - other.pos.mean(0)) + crop.pos.mean(0)
+    plants.pos[:, 2] = plants.height + (crop.pos[:, 2] - crop.height).median()
+    below = knn(crop.pos[:, :2], plants.pos[:, :2], 1)[1]
+    floor = crop.pos[below, 2] + 0.3
+    on_crop = (crop.pos[below, :2] - plants.pos[:, :2]).norm(dim=1) < 2
+    return crop.concat(plants.subgraph(on_crop & (plants.pos[:, 2] > floor) & (crop.y[below] != _VEGETATION)))
 
 
 def _change_leaves(crop: Data) -> Data:
@@ -112,12 +124,14 @@ class Crops(IterableDataset):
         _stretch(crop)
         for _ in range(int(_uniform(0, 2 if density > 0.3 else 8))):
             _build_house(crop)
+        if density > 0.04 and _chance(0.4):
+            crop = _plant(crop, _cut(self.scans[int(self.shares.multinomial(1))], density))
         crop = _change_leaves(crop) if _chance(0.4) else crop
         pos = _turned(crop.pos)
         pos[:, :2] *= _log_uniform(0.8, 1.25) if density > 0.1 else _log_uniform(0.6, 1.6)
         if _chance(0.4):
             pos[:, 2] += _terrain(pos)
-        pos += torch.randn_like(pos) * _log_uniform(0.002, 0.03)
+        pos += torch.randn_like(pos) * _log_uniform(0.001, 0.02)
         if _chance(0.08):  # Some surveys record no echoes.
             crop.returns.fill_(int(_chance(0.5)))
         return Data(x=features(pos, crop.returns), pos=pos, y=crop.y)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lidar.features import NUM_FEATURES, features
+from lidar.features import NUM_FEATURES, features, turned
 from lidar.scans import CLASS_NAMES, InputError, atomically
 from pointgraph import PointUNet
 from pointgraph.tiling import map_tiles
 
 FORMAT = 1
+_VIEWS = 4  # Each turn of a tile falls on another voxel grid, and the views vote.
 SETTINGS: dict[str, Any] = {
     "in_channels": NUM_FEATURES,
     "out_channels": len(CLASS_NAMES),
@@ -49,8 +50,10 @@ def classify(model: PointUNet, scan: Data, device: torch.device, progress: bool 
     """`(N,)` classes, worked out on overlapping tiles."""
 
     def classify_tile(rows: Tensor) -> Tensor:
-        pos = scan.pos[rows]
-        return model(features(pos, scan.returns[rows]).to(device), pos.to(device)).argmax(1).byte()
+        pos, returns = scan.pos[rows] - scan.pos[rows[0]], scan.returns[rows]
+        views = (turned(pos, 2.4 * view, mirror=view % 2 == 1) for view in range(_VIEWS))
+        votes = [model(features(view, returns).to(device), view.to(device)).softmax(1) for view in views]
+        return torch.stack(votes).sum(0).argmax(1).byte()
 
     model.eval()
     return map_tiles(classify_tile, scan.pos[:, :2], max_points=400_000, overlap=20.0, progress=progress)

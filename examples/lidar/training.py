@@ -4,9 +4,9 @@ import math
 import time
 
 import torch
-from torch import distributed, nn
-from torch.nn.functional import cross_entropy
-from torch_geometric.data import Data
+from torch import Tensor, distributed, nn
+from torch.nn.functional import one_hot
+from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 from tqdm import tqdm
 
@@ -16,6 +16,16 @@ from lidar.scans import UNSCORED
 from pointgraph import PointUNet
 
 _PEAK_RATE, _WARM_UP = 4e-3, 0.04
+
+
+def _loss(logits: Tensor, batch: Batch) -> Tensor:
+    """Cross-entropy plus a soft IoU. Each crop counts by the root of its size, so that sparse ones are heard."""
+    weights = (batch.y != UNSCORED) * batch.ptr.diff().float().rsqrt()[batch.batch]
+    weights = weights / weights.sum().clamp(min=1e-6)
+    truth, log_shares = one_hot(batch.y.clamp(min=0), logits.shape[1]), logits.log_softmax(1)
+    shares = log_shares.exp()
+    iou = (weights @ (shares * truth) + 0.01) / (weights @ (shares + truth - shares * truth) + 0.01)
+    return 1 - iou.mean() - weights @ (log_shares * truth).sum(1)
 
 
 def fit(scans: list[Data], minutes: float, device: torch.device, seed: int) -> PointUNet:
@@ -31,10 +41,7 @@ def fit(scans: list[Data], minutes: float, device: torch.device, seed: int) -> P
         for step, batch in enumerate(DataLoader(Crops(scans), batch_size=len(DENSITIES))):
             optimizer.param_groups[0]["lr"] = _PEAK_RATE * min(done / _WARM_UP, math.cos(done * math.pi / 2) ** 2)
             batch = batch.to(device)
-            # Each crop counts by the root of its size, so that sparse ones are heard.
-            weights = (batch.y != UNSCORED) * batch.ptr.diff().float().rsqrt()[batch.batch]
-            losses = cross_entropy(network(batch), batch.y, ignore_index=UNSCORED, reduction="none")
-            loss = (losses * weights).sum() / weights.sum().clamp(min=1e-6)
+            loss = _loss(network(batch), batch)
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from pointgraph.checks import autocast_dtype
 from pointgraph.functional import fused, fused_groups, padded, scatter, varlen
 from pointgraph.functional.request import Request, Result
+from pointgraph.modes import autocast_dtype
 from pointgraph.patterns import Graph
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups

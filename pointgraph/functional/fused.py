@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.checks import is_exporting, is_traced, is_transformed
 from pointgraph.functional import scatter
-from pointgraph.functional.request import Request, Result, differentiable_grads, dropout_factors
+from pointgraph.functional.request import Request, Result, dropout_factors
+from pointgraph.functional.second_order import differentiable_grads
 from pointgraph.kernels import Adjacency
+from pointgraph.modes import is_exporting, is_traced, is_transformed
 from pointgraph.patterns import Graph
 
 MAX_HEAD_SIZE = 1024

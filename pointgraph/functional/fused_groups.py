@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pointgraph import kernels
-from pointgraph.checks import is_traced
 from pointgraph.functional import padded
 from pointgraph.functional.fused import kernel_dtype, kernel_refusal
-from pointgraph.functional.request import Request, Result, differentiable_grads
+from pointgraph.functional.request import Request, Result
+from pointgraph.functional.second_order import differentiable_grads
+from pointgraph.modes import is_traced
 from pointgraph.patterns.groups import Groups
 
 

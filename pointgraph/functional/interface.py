@@ -5,10 +5,11 @@ from numbers import Real
 
 from torch import Tensor
 
-from pointgraph.checks import autocast_dtype, check_device, check_float_tensor, check_probability, describe
+from pointgraph.checks import check_device, check_float_tensor, check_probability, describe
 from pointgraph.clouds import Clouds
 from pointgraph.functional.backends import attend
 from pointgraph.functional.request import Request
+from pointgraph.modes import autocast_dtype
 from pointgraph.patterns import Graph
 from pointgraph.patterns.masks import Mask, read_mask
 

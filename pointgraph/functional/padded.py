@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from pointgraph.checks import check_dense_size, is_exporting, is_traced
+from pointgraph.checks import check_dense_size
 from pointgraph.functional.request import Request, Result
 from pointgraph.functional.scatter import segment_softmax
+from pointgraph.modes import is_exporting, is_traced
 from pointgraph.patterns import Graph
 from pointgraph.patterns.buckets import Bucket
 from pointgraph.patterns.dense import pair_places
@@ -137,6 +138,4 @@ def _attend_graph(request: Request, graph: Graph) -> Result:
     shares, mask = segment_softmax(bias, (cloud * rows + row) * columns + column, count * rows * columns)
     mask = mask.view(count, rows, columns, bias.shape[1]).permute(0, 3, 1, 2)
     out, _, weights = run(request._replace(pattern=Groups(queries, keys, mask), bias=None))
-    return Result(
-        out, None, weights[cloud, :, row, column] * shares if request.need_weights and weights is not None else None
-    )
+    return Result(out, None, None if weights is None else weights[cloud, :, row, column] * shares)

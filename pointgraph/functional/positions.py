@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.checks import is_eager_cpu
 from pointgraph.geometry.points import widest_float
+from pointgraph.modes import is_eager_cpu
 from pointgraph.patterns import Graph
 
 

@@ -1,6 +1,5 @@
 """What a back end is asked, and what it answers."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,20 +47,3 @@ def dropout_factors(request: Request, num_edges: int) -> Tensor | None:
         return None
     ones = request.query.new_ones((num_edges, request.query.shape[1]), dtype=request.precise_dtype)
     return torch.nn.functional.dropout(ones, request.dropout_p)
-
-
-def differentiable_grads(
-    function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """A backward under `create_graph`: run `function`, the plain equivalent of a kernel, and differentiate that."""
-    # Fresh aliases keep apart the gradients of a tensor that was passed twice.
-    aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    wanted = [tensor for tensor in aliases if tensor is not None and tensor.requires_grad]
-    pairs = [
-        (output, grad.to(output.dtype))
-        for output, grad in zip(function(*aliases), grads, strict=True)
-        if output is not None and grad is not None and output.requires_grad
-    ]
-    outputs, upstream = [output for output, _ in pairs], [grad for _, grad in pairs]
-    found = iter(torch.autograd.grad(outputs, wanted, upstream, create_graph=True, allow_unused=True))
-    return [next(found) if tensor is not None and tensor.requires_grad else None for tensor in aliases]

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.checks import autocast_dtype
-from pointgraph.functional.request import differentiable_grads
+from pointgraph.functional.second_order import differentiable_grads
 from pointgraph.functional.steps import ROW_STEP, Drop, Linear, Parameters, Step
+from pointgraph.modes import autocast_dtype
 
 MIN_ROWS = 1024
 """Rows in the smallest full slice: fewer would spend the time on reading wide weights."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pointgraph import kernels
-from pointgraph.checks import autocast_dtype
+from pointgraph.modes import autocast_dtype
 
 # oneDNN uses the full vector width on every x86 processor, where the default BLAS does so only on Intel's.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()

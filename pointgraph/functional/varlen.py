@@ -3,10 +3,10 @@
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from pointgraph.checks import is_exporting, is_transformed
 from pointgraph.functional.fused_groups import plain_groups_refusal
 from pointgraph.functional.padded import MAX_BATCH_ROWS
 from pointgraph.functional.request import Request, Result
+from pointgraph.modes import is_exporting, is_transformed
 from pointgraph.patterns.groups import Groups
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from pointgraph.checks import is_eager_cpu
 from pointgraph.functional import rowwise, steps
+from pointgraph.modes import is_eager_cpu
 
 Part = Callable[[Tensor], Tensor] | None
 _MIN_WORK = 2**22  # Rows x channels squared, below which fusing costs more than it saves.

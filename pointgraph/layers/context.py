@@ -71,25 +71,27 @@ def read_context(
     if not has_conv and edge_dim is None:
         return context
 
+    attended = pattern if isinstance(pattern, Graph) else None
+    given = attended if follows_edges else _as_graph(edges, tokens)
     # `owner` is the graph that `edge_attr` came with.
-    graph = pattern if isinstance(pattern, Graph) else None
-    given = graph
-    if not follows_edges:
-        given = (
-            None if edges is None else graph_between(read_edge_index("edge_index", edges), tokens.clouds, tokens.clouds)
-        )
     owner = mask if edge_attr is not None and edge_index is None and isinstance(mask, Graph) else given
     if edge_index is None or edge_index is attribute(x, "edge_index"):
         edge_attr = attribute(x, "edge_attr", edge_attr)
     if edge_dim is not None:
-        context.edge_attr = _attention_features(edge_attr, owner, graph, edge_dim)
+        context.edge_attr = _attention_features(edge_attr, owner, attended, edge_dim)
     if has_conv:
-        context.conv_graph = given or graph
+        context.conv_graph = given or attended
         if context.conv_graph is None:
             raise ValueError("`conv` needs a graph: pass `edge_index`, or use a KNN or Radius neighborhood")
         if conv_takes_edge_attr and edge_attr is not None:
             context.conv_edge_attr = _features_of(context.conv_graph, edge_attr, owner)
     return context
+
+
+def _as_graph(edge_index: Any, tokens: Tokens) -> Graph | None:
+    if edge_index is None:
+        return None
+    return graph_between(read_edge_index("edge_index", edge_index), tokens.clouds, tokens.clouds)
 
 
 def _sort_arguments(mask: Any, edge_index: Any, mask_name: str) -> tuple[Any, Tensor | None]:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_length, describe, is_traced
+from pointgraph.checks import check_count, check_length, describe
 from pointgraph.functional.positions import offset_features, rotate, turns
 from pointgraph.geometry.points import check_points
 from pointgraph.layers.context import Context
+from pointgraph.modes import is_traced
 from pointgraph.patterns import Graph
 
 
@@ -22,7 +23,7 @@ def _derived(context: Context, key: Any, derive: Callable[[Tensor], Tensor]) -> 
     if context.pos is None:
         raise ValueError("`pos_encoding` needs coordinates: pass `pos`, or a Data object that has it")
     value = derive(check_points("pos", context.tokens.coordinates(context.pos), may_wait=False))
-    if not value.requires_grad and not is_traced():  # Checkpointing must record the same operations twice.
+    if not context.pos.requires_grad and not is_traced():  # Checkpointing must record the same operations twice.
         context.encodings.append((key, value))
     return value
 

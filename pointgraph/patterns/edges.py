@@ -5,7 +5,8 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from pointgraph import kernels
-from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe, is_traced, is_transformed
+from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe
+from pointgraph.modes import is_traced, is_transformed
 
 
 def read_edge_index(name: str, edge_index: object) -> Tensor:

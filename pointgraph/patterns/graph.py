@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, check_device, is_exporting, is_traced
+from pointgraph.checks import check_count, check_device
 from pointgraph.clouds import Clouds
 from pointgraph.kernels import Adjacency
+from pointgraph.modes import is_exporting, is_traced
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.edges import checked_edges, grouped_edges, read_edge_index
 

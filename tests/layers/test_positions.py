@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import pointgraph as pg
 from tests import cases, reference
@@ -96,3 +97,14 @@ def test_fourier_embeddings_are_alike_within_the_length_scale():
     copy = pg.FourierEmbedding(8192, length_scale=2.0)
     copy.load_state_dict(embedding.state_dict())
     assert copy(pos + 6e6).equal(embedded)
+
+
+@pytest.mark.parametrize("encoding", ["rope", "relative"])
+def test_pos_gets_its_gradient_when_a_stacks_layers_are_checkpointed(encoding):
+    encoder = pg.TransformerEncoder(cases.block(pos_encoding=encoding, neighborhood=pg.KNN(4)), 2)
+    x, pos = (tensor.requires_grad_() for tensor in ragged([9])[:2])
+    (expected,) = torch.autograd.grad(encoder(x, pos=pos).square().sum(), pos)
+    for layer in encoder.layers:
+        layer.forward = lambda x, context, run=layer.forward, **_: checkpoint(run, x, context, use_reentrant=True)
+    encoder(x, pos=pos).square().sum().backward()
+    close(pos.grad, expected)
