@@ -12,7 +12,7 @@ from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
 from pointgraph.modes import autocast_dtype
 
-Input = TypeVar("Input", bound=Tensor | Data)
+Input = TypeVar("Input", bound=Tensor | Data | Batch)
 """Layers return the form that they were given."""
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from pointgraph.functional import rowwise, steps
+from pointgraph.layers.gelu import GELU
 from pointgraph.modes import is_eager_cpu
 
 Part = Callable[[Tensor], Tensor] | None
@@ -99,7 +100,7 @@ def _as_step(part: Any, rows: int, width: int) -> steps.Step | None:
         return None
     if kind is nn.LayerNorm or (kind is pyg.LayerNorm and part.mode == "node"):
         return steps.LayerNorm(part.weight, part.bias, part.eps) if type(part.weight) in _PLAIN_TENSORS else None
-    if kind is nn.GELU or part is F.gelu:
+    if kind in (nn.GELU, GELU) or part is F.gelu:
         return steps.GELU(getattr(part, "approximate", "none"))
     if kind is nn.ReLU or part is F.relu:
         return steps.ReLU()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 from pointgraph.checks import describe
 from pointgraph.layers.decoder_layer import DecoderKeywords, TransformerDecoderLayer
@@ -45,18 +45,18 @@ class TransformerDecoder(Stack):
 
     @overload
     def forward(
-        self, tgt: Input, memory: Tensor | Data, *, return_attention_weights: Literal[False] = ...,
+        self, tgt: Input, memory: Tensor | Data | Batch, *, return_attention_weights: Literal[False] = ...,
         **keywords: Unpack[DecoderKeywords],
     ) -> Input: ...  # fmt: skip
 
     @overload
     def forward(
-        self, tgt: Input, memory: Tensor | Data, *, return_attention_weights: Literal[True],
+        self, tgt: Input, memory: Tensor | Data | Batch, *, return_attention_weights: Literal[True],
         **keywords: Unpack[DecoderKeywords],
     ) -> tuple[Input, list[Weights]]: ...  # fmt: skip
 
     def forward(
-        self, tgt: Any, memory: Tensor | Data, *, return_attention_weights: bool = False, **keywords: Any
+        self, tgt: Any, memory: Tensor | Data | Batch, *, return_attention_weights: bool = False, **keywords: Any
     ) -> Any:
         """Apply the layers in turn, with the keywords of `TransformerDecoderLayer`. Weights come as a list."""
         embeddings = {name: keywords.pop(name, None) for name in ("pos", "query_pos")}

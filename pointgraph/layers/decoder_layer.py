@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 from pointgraph.checks import require
 from pointgraph.clouds import Clouds
@@ -68,20 +68,20 @@ class TransformerDecoderLayer(DetrLayer):
 
     @overload
     def forward(
-        self, tgt: Input, memory: Tensor | Data, *, return_attention_weights: Literal[False] = ...,
+        self, tgt: Input, memory: Tensor | Data | Batch, *, return_attention_weights: Literal[False] = ...,
         **keywords: Unpack[DecoderKeywords],
     ) -> Input: ...  # fmt: skip
 
     @overload
     def forward(
-        self, tgt: Input, memory: Tensor | Data, *, return_attention_weights: Literal[True],
+        self, tgt: Input, memory: Tensor | Data | Batch, *, return_attention_weights: Literal[True],
         **keywords: Unpack[DecoderKeywords],
     ) -> tuple[Input, Weights]: ...  # fmt: skip
 
     def forward(
         self,
         tgt: Any,
-        memory: Tensor | Data,
+        memory: Tensor | Data | Batch,
         *,
         pos: Tensor | None = None,
         query_pos: Tensor | None = None,

@@ -15,6 +15,7 @@ from torch_geometric.resolver import normalize_string
 
 from pointgraph.checks import check_probability, describe
 from pointgraph.layers.chain import Dropout, Part
+from pointgraph.layers.gelu import GELU
 from pointgraph.tokens import Tokens
 
 Spec = str | Callable[..., Any] | None
@@ -49,7 +50,8 @@ def _build(name: str, spec: Spec, resolver: Callable[..., Any], arguments: tuple
 
 def make_activation(act: Spec, options: Options) -> Any:
     """A module or function of its own for one use of `act`."""
-    return _build("act", act, activation_resolver, (), options)
+    made = _build("act", act, activation_resolver, (), options)
+    return GELU(made.approximate) if type(made) is nn.GELU and not isinstance(act, nn.Module) else made
 
 
 def make_norm(norm: Spec, dim: int, options: Options) -> Any:

@@ -10,6 +10,7 @@ from pointgraph.checks import check_count, check_length
 from pointgraph.geometry import fps, knn, radius
 from pointgraph.geometry.segments import reduce_segments
 from pointgraph.layers.chain import apply_chain
+from pointgraph.layers.gelu import GELU
 from pointgraph.layers.point_input import read_point_input
 
 
@@ -55,7 +56,7 @@ class PatchEmbedding(nn.Module):
             check_count("patch_size", patch_size),
         )
         self.r = None if r is None else check_length("r", r)
-        self.mlp = MLP([in_channels + pos_dim, check_count("dim", dim), dim], act="gelu", norm=None)
+        self.mlp = MLP([in_channels + pos_dim, check_count("dim", dim), dim], act=GELU(), norm=None)
 
     def reset_parameters(self) -> None:
         """Initialise the MLP afresh."""

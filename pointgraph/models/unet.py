@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pointgraph.checks import check_count
 from pointgraph.layers.chain import apply_chain
+from pointgraph.layers.gelu import GELU
 from pointgraph.layers.parts import reset
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.models.encoder import PointEncoder
@@ -55,7 +56,7 @@ class PointUNet(nn.Module):
         self.head = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, width),
-            nn.GELU(),
+            GELU(),
             nn.Linear(width, check_count("out_channels", out_channels)),
         )
 

@@ -8,8 +8,8 @@ pytestmark = pytest.mark.slow
     [
         ("classify_shapes.py --steps 120", 0.6),
         ("detect.py --steps 500", 0.3),
-        ("hybrid.py --steps 120 --backend builtin", 0.6),
-        pytest.param("hybrid.py --steps 120", 0.6, marks=pytest.mark.cluster),
+        ("hybrid.py --backend builtin", 0.6),
+        pytest.param("hybrid.py", 0.6, marks=pytest.mark.cluster),
     ],
 )
 def test_it_learns(run_example, command, least):
