@@ -52,6 +52,8 @@ MISTAKES = [
     (ValueError, "`batch` must not be negative", lambda x, p, b, e: block()(x, e, b - 1)),
     (TypeError, "`batch` must be an int64", lambda x, p, b, e: block()(x, batch=b.float())),
     (ValueError, "past the limit", lambda x, p, b, e: block()(x, batch=b * 10**12)),
+    (TypeError, "`batch` must be an ordinary", lambda x, p, b, e: block()(x, batch=b.to_sparse())),
+    (TypeError, "`mask` must be an ordinary", lambda x, p, b, e: block()(x, zeros(6, 6).bool().to_sparse())),
     (ValueError, "`x` is dense", lambda x, p, b, e: block()(x[None], batch=b)),
     (ValueError, "two masks at once", lambda x, p, b, e: block()(x, zeros(6, 6), edge_index=e)),
     (ValueError, "two masks at once", lambda x, p, b, e: block()(x, e, edge_index=e)),

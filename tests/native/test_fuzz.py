@@ -23,7 +23,7 @@ DAMAGE = {
     "extra axis": lambda t: t[None],
     "flat": lambda t: t.flatten(),
     "scalar": lambda t: t.sum(),
-    "negative": lambda t: -t,
+    "negative": lambda t: t * -1,
     "shifted": lambda t: t + 7,
     "huge": lambda t: t * 2**40 if t.dtype == torch.int64 else t,
     "nan": lambda t: t * math.nan,
