@@ -6,7 +6,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.nn.aggr import SumAggregation
-from torch_geometric.utils import is_sparse
+from torch_geometric.utils import is_sparse, is_torch_sparse_tensor
 
 from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
@@ -53,10 +53,12 @@ class FusedTransformerConv(pyg.TransformerConv):
         self, x: Any, edge_index: Any, edge_attr: Tensor | None = None, return_attention_weights: bool | None = None
     ) -> Any:
         """See `torch_geometric.nn.TransformerConv.forward`."""
+        source, target = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+        if is_torch_sparse_tensor(edge_index) and edge_index.shape[:2] != (shape := (len(target), len(source))):
+            raise ValueError(f"a sparse `edge_index` must be a {shape} adjacency matrix, got {describe(edge_index)}")
         if self._needs_messages(edge_index, edge_attr):
             edge_index = edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
-        source, target = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
         graph = self._read_graph(edge_index, _read_nodes(source, self.lin_key), _read_nodes(target, self.lin_query))
         inputs = (target, self.lin_query), (source, self.lin_key), (source, self.lin_value)
         query, key, value = (split_heads(apply_chain(rows, lin)[0], self.heads) for rows, lin in inputs)
