@@ -26,6 +26,6 @@ def is_eager_cpu(tensor: Tensor) -> bool:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type that autocast gives `tensor` in a matrix product, or `None` if it leaves it alone."""
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_cpu else tensor.device.type  # Building a `device` is slow.
     active = kind != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if active else None

@@ -1,4 +1,4 @@
-"""Per-token operations with explicit gradients, which `rowwise` chains over slices of rows."""
+"""Per-token operations with explicit gradients, which `rowwise` chains."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -54,12 +54,23 @@ def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
 class Step(ABC):
     """One operation on the rows `span` of a matrix. With gradients enabled, `forward` is differentiable."""
 
-    tensors: tuple[Tensor | None, ...] = ()
-    """Parameters and per-row operands, which come back as `parameters`."""
+    kind: str
+    """What the chain kernel calls it."""
+    inputs: int
+    outputs: int
+    work = 0
+    """Multiply-adds for each row, in matrix products."""
+    number = 0.0
+    """A norm's epsilon, or dropout's factor."""
+    tensors: tuple[Tensor | None, Tensor | None] = None, None
+    """Its weight or mask, and its bias, which come back as `parameters`."""
+
+    def __init__(self, width: int) -> None:
+        self.inputs = self.outputs = width
 
     def take_tensors(self) -> tuple[Tensor | None, ...]:
         """Hand `tensors` over to autograd, which frees them after backward or under checkpointing."""
-        tensors, self.tensors, self.num_tensors = self.tensors, (), len(self.tensors)
+        tensors, self.tensors = self.tensors, (None, None)
         return tensors
 
     def prepare(self, parameters: Parameters) -> Parameters:
@@ -72,12 +83,14 @@ class Step(ABC):
 
     @abstractmethod
     def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
-        """The gradients of `x` and of each of `tensors`."""
+        """The gradients of `x` and, if it has parameters, of both of `tensors`."""
 
 
 class Linear(Step):
+    kind = "linear"
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.tensors = weight, bias
+        self.tensors, (self.outputs, self.inputs), self.work = (weight, bias), weight.shape, weight.numel()
         self.cast = autocast_dtype(weight)
         self.trains = weight.requires_grad
 
@@ -95,11 +108,13 @@ class Linear(Step):
 
 
 class LayerNorm(Step):
-    def __init__(self, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
-        self.tensors, self.eps = (weight, bias), eps
+    kind = "norm"
+
+    def __init__(self, width: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        self.inputs, self.outputs, self.tensors, self.number = width, width, (weight, bias), eps
 
     def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
-        out, *statistics = torch.native_layer_norm(x, x.shape[1:], parameters[0], parameters[1], self.eps)
+        out, *statistics = torch.native_layer_norm(x, x.shape[1:], parameters[0], parameters[1], self.number)
         return out, statistics
 
     def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
@@ -108,8 +123,7 @@ class LayerNorm(Step):
 
 
 class GELU(Step):
-    def __init__(self, approximate: str) -> None:
-        self.approximate = approximate
+    kind, approximate = "gelu", "none"
 
     def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
         return F.gelu(x, approximate=self.approximate), None
@@ -118,7 +132,13 @@ class GELU(Step):
         return [torch.ops.aten.gelu_backward.default(grad, x, approximate=self.approximate)]
 
 
+class TanhGELU(GELU):
+    kind, approximate = "tanh gelu", "tanh"
+
+
 class ReLU(Step):
+    kind = "relu"
+
     def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
         return x.relu(), None
 
@@ -127,6 +147,8 @@ class ReLU(Step):
 
 
 class SiLU(Step):
+    kind = "silu"
+
     def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
         return F.silu(x), None
 
@@ -135,13 +157,15 @@ class SiLU(Step):
 
 
 class Drop(Step):
-    """Zero whatever the bool `keep`, `(N, C)` or `(N, 1)`, leaves out, and scale up the rest."""
+    """Zero whatever the bool `keep`, `(N, C)` or `(N, 1)`, leaves out, and multiply the rest by `factor`."""
 
-    def __init__(self, keep: Tensor, p: float) -> None:
-        self.tensors, self.factor = (keep,), 1 / (1 - p) if p < 1 else 0.0
+    kind = "drop"
+
+    def __init__(self, width: int, keep: Tensor, factor: float) -> None:
+        self.inputs, self.outputs, self.tensors, self.number = keep.shape[1], width, (keep, None), factor
 
     def forward(self, x: Tensor, parameters: Parameters, span: slice) -> tuple[Tensor, Any]:
-        return (x * parameters[0][span]).mul_(self.factor), None
+        return (x * parameters[0][span]).mul_(self.number), None
 
     def backward(self, grad: Tensor, x: Tensor, memo: Any, parameters: Parameters, span: slice) -> Sequence[Any]:
-        return self.forward(grad, parameters, span)[0], None
+        return [self.forward(grad, parameters, span)[0]]

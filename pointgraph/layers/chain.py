@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from pointgraph.functional import rowwise, steps
+from pointgraph.functional import compiled_chain, rowwise, sliced_chain, steps
 from pointgraph.layers.gelu import GELU
 from pointgraph.modes import is_eager_cpu
 
 Part = Callable[[Tensor], Tensor] | None
-_MIN_WORK = 2**22  # Rows x channels squared, below which fusing costs more than it saves.
-_PLAIN_TENSORS = (Tensor, nn.Parameter, type(None))
+_MIN_WORK = 2**22  # Rows x channels squared, below which slicing costs more than it saves.
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_GELUS = {"none": steps.GELU, "tanh": steps.TanhGELU}
+_FUNCTIONS = (F.gelu, steps.GELU), (F.relu, steps.ReLU), (F.silu, steps.SiLU)
 
 
 @dataclass
@@ -41,8 +43,13 @@ class Dropout:
     p: float
     keep: Tensor | None = None
 
+    @property
+    def factor(self) -> float:
+        """What the kept values are multiplied by."""
+        return 1 / (1 - self.p) if self.p < 1 else 0.0
+
     def __call__(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.p) if self.keep is None else x * self.keep * (1 / (1 - self.p) if self.p < 1 else 0)
+        return F.dropout(x, self.p) if self.keep is None else x * self.keep * self.factor
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -63,57 +70,18 @@ def linear_weight(linear: Any, features: Tensor) -> Tensor:
     return linear(torch.eye(features.shape[1], dtype=features.dtype, device=features.device)).t()
 
 
-def _expand(part: Any) -> list[Any]:
-    """The operations that `part` stands for: none if it does nothing, an `Affine` for a linear module."""
-    kind = type(part)
-    if part is None or not isinstance(part, nn.Module) or not is_untouched(part):
-        return [] if part is None else [part]
-    if kind in (nn.Linear, pyg.Linear):
-        return [Affine(part.weight, part.bias)]  # type: ignore[arg-type]
-    if kind is nn.Dropout:
-        return [Dropout(part.p)] if part.training and part.p else []  # type: ignore[arg-type]
-    if kind is nn.Sequential:
-        return [operation for child in part._modules.values() for operation in _expand(child)]
-    if kind is pyg.MLP:
-        return _expand_mlp(part)
-    return [] if kind is nn.Identity else [part]
-
-
-def _expand_mlp(mlp: Any) -> list[Any]:
-    if len(mlp.lins) != 2 or not mlp.plain_last or _expand(mlp.norms[0]):
-        return [mlp]
-    hidden, last = ([Dropout(p)] if p and mlp.training else [] for p in mlp.dropout)
-    return [*_expand(mlp.lins[0]), *_expand(mlp.act), *hidden, *_expand(mlp.lins[1]), *last]
-
-
-def _as_step(part: Any, rows: int, width: int) -> steps.Step | None:
-    kind = type(part)
-    if kind is Affine:
-        fits = type(part.weight) in _PLAIN_TENSORS and part.weight.is_cpu and part.weight.shape[1] == width
-        return steps.Linear(part.weight, part.bias) if fits else None
-    if kind is Dropout:
-        keep = part.keep
-        if keep is None:
-            keep = torch.empty(rows, width, dtype=torch.bool, device="cpu").bernoulli_(1 - part.p)
-        return steps.Drop(keep, part.p)
-    if isinstance(part, nn.Module) and not is_untouched(part):
-        return None
-    if kind is nn.LayerNorm or (kind is pyg.LayerNorm and part.mode == "node"):
-        return steps.LayerNorm(part.weight, part.bias, part.eps) if type(part.weight) in _PLAIN_TENSORS else None
-    if kind in (nn.GELU, GELU) or part is F.gelu:
-        return steps.GELU(getattr(part, "approximate", "none"))
-    if kind is nn.ReLU or part is F.relu:
-        return steps.ReLU()
-    return steps.SiLU() if kind is nn.SiLU or part is F.silu else None
-
-
 def apply_chain(x: Tensor, *parts: Part, residual: Tensor | None = None, pieces: int = 1) -> tuple[Tensor, ...]:
     """`residual + parts(x)` for `(N, C)` rows, its columns split into `pieces` tensors."""
-    operations: list[Any] = [part for part in parts if part is not None]
-    if is_eager_cpu(x) and x.numel() * x.shape[1] >= _MIN_WORK and not is_in_torch_dispatch_mode():
-        return _apply_fused(x, [operation for part in operations for operation in _expand(part)], residual, pieces)
-    for operation in operations:
-        x = operation(x)
+    if is_eager_cpu(x) and not is_in_torch_dispatch_mode():
+        compiles = compiled_chain.suits(x)
+        if compiles or x.numel() * x.shape[1] >= _MIN_WORK:
+            # Few rows are in the cache anyway, so slicing would gain nothing: only their products are taken over.
+            chain = _Chain(x, only_products=not compiles and x.shape[0] <= sliced_chain.MIN_ROWS)
+            for part in parts:
+                chain.add(part)
+            return chain.finish(residual, pieces)
+    for part in parts:
+        x = x if part is None else part(x)
     return _finish(x, residual, pieces)
 
 
@@ -122,17 +90,78 @@ def _finish(x: Tensor, residual: Tensor | None, pieces: int) -> tuple[Tensor, ..
     return (x,) if pieces == 1 else x.chunk(pieces, dim=1)
 
 
-def _apply_fused(x: Tensor, operations: list[Any], residual: Tensor | None, pieces: int) -> tuple[Tensor, ...]:
-    count, width = x.shape
-    widest = max([width, *(part.weight.shape[0] for part in operations if type(part) is Affine)])
-    run: list[steps.Step] = []
-    for operation in operations:
-        # Few rows are in the cache anyway, so recomputing would gain nothing: only their products are taken over.
-        step = _as_step(operation, count, width) if count > rowwise.MIN_ROWS or type(operation) is Affine else None
-        if step is not None:
-            run.append(step)
-            width = operation.weight.shape[0] if type(operation) is Affine else width
-            continue
-        x = operation(rowwise.run(x, run, None, 1, widest)[0] if run else x)
-        run, width = [], x.shape[1]
-    return rowwise.run(x, run, residual, pieces, widest) if run else _finish(x, residual, pieces)
+def _is_plain(tensor: Any, shape: tuple[int, ...]) -> bool:
+    return tensor is None or (type(tensor) in _PLAIN_TENSORS and tensor.is_cpu and tensor.shape == shape)
+
+
+class _Chain:
+    """Collects steps until a part has to be called, or the result is wanted."""
+
+    def __init__(self, x: Tensor, only_products: bool) -> None:
+        self.x, self.width, self.only_products = x, x.shape[1], only_products
+        self.steps: list[steps.Step] = []
+
+    def add(self, part: Any) -> None:
+        kind = type(part)
+        if part is None:
+            return
+        if isinstance(part, nn.Module) and not is_untouched(part):
+            self._call(part)
+        elif kind is nn.Linear or kind is pyg.Linear or kind is Affine:
+            self._add_step(part, self._linear_step(part.weight, part.bias))
+        elif kind is nn.Dropout:
+            self.add(Dropout(part.p) if part.training and part.p else None)
+        elif kind is nn.Sequential:
+            for child in part._modules.values():
+                self.add(child)
+        elif kind is pyg.MLP:
+            self._add_mlp(part)
+        elif kind is not nn.Identity:
+            self._add_step(part, None if self.only_products else self._elementwise_step(part))
+
+    def finish(self, residual: Tensor | None, pieces: int) -> tuple[Tensor, ...]:
+        return rowwise.run(self.x, self.steps, residual, pieces) if self.steps else _finish(self.x, residual, pieces)
+
+    def _call(self, part: Any) -> None:
+        self.x = part(self.finish(None, 1)[0])
+        self.steps, self.width = [], self.x.shape[-1]
+
+    def _add_step(self, part: Any, step: steps.Step | None) -> None:
+        if step is None or not (self.steps or (self.x.dim() == 2 and is_eager_cpu(self.x))):
+            self._call(part)
+        else:
+            self.steps.append(step)
+            self.width = step.outputs
+
+    def _add_mlp(self, mlp: Any) -> None:
+        linears, norms = mlp.lins._modules.values(), mlp.norms._modules.values()
+        if len(linears) != 2 or not mlp.plain_last or type(next(iter(norms))) is not nn.Identity:
+            self._call(mlp)
+            return
+        (first, last), (hidden_p, last_p) = linears, mlp.dropout if mlp.training else (0, 0)
+        for part in first, *norms, mlp.act, Dropout(hidden_p) if hidden_p else None, last:
+            self.add(part)
+        self.add(Dropout(last_p) if last_p else None)
+
+    def _linear_step(self, weight: Any, bias: Any) -> steps.Step | None:
+        if type(weight) not in _PLAIN_TENSORS or not _is_plain(weight, (rows := weight.shape[0], self.width)):
+            return None
+        return steps.Linear(weight, bias) if rows and _is_plain(bias, (rows,)) else None
+
+    def _elementwise_step(self, part: Any) -> steps.Step | None:
+        kind, width = type(part), self.width
+        if kind is nn.LayerNorm or (kind is pyg.LayerNorm and part.mode == "node"):
+            weight, bias, shape = part.weight, part.bias, (width,)
+            fits = _is_plain(weight, shape) and _is_plain(bias, shape)
+            sized = part.normalized_shape == shape if kind is nn.LayerNorm else part.in_channels == width
+            return steps.LayerNorm(width, weight, bias, part.eps) if fits and sized else None
+        if kind is GELU or kind is nn.GELU:
+            return _GELUS[part.approximate](width) if part.approximate in _GELUS else None
+        if kind is Dropout:
+            keep = part.keep
+            if keep is None:
+                keep = torch.empty(len(self.x), width, dtype=torch.bool, device="cpu").bernoulli_(1 - part.p)
+            return steps.Drop(width, keep, part.factor) if len(keep) == len(self.x) else None
+        if kind is nn.ReLU or kind is nn.SiLU:
+            return steps.ReLU(width) if kind is nn.ReLU else steps.SiLU(width)
+        return next((step(width) for function, step in _FUNCTIONS if part is function), None)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import pointgraph as pg
-from pointgraph.functional import rowwise, steps
+from pointgraph.functional import sliced_chain, steps
 from pointgraph.layers import chain
 from tests import cases
 from tests.reference import DIM, HEADS, close, gradients, randomised, same_with_gradients, saved_bytes
@@ -21,9 +21,9 @@ def sliced(monkeypatch):
     def switch_on():
         monkeypatch.setattr(steps, "_ONEDNN_MIN_WORK", 1)
         monkeypatch.setattr(chain, "_MIN_WORK", 1)
-        monkeypatch.setattr(rowwise, "MIN_ROWS", 4)
-        monkeypatch.setattr(rowwise, "ROW_STEP", 2)
-        monkeypatch.setattr(rowwise, "_ELEMENTS_PER_THREAD", 1)
+        monkeypatch.setattr(sliced_chain, "MIN_ROWS", 4)
+        monkeypatch.setattr(sliced_chain, "ROW_STEP", 2)
+        monkeypatch.setattr(sliced_chain, "_ELEMENTS_PER_THREAD", 1)
 
     return switch_on
 

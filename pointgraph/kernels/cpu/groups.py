@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
-from pointgraph.kernels.cpu.products import LANES, multiply
+from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, where
 
 _KEY_BLOCK = 64
@@ -22,9 +22,9 @@ _LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
 
 @helper
 def _aligned_zeros(rows: Any, columns: Any, like: Any) -> Any:
-    block = np.zeros(rows * columns + 16, like.dtype)
-    first = -np.int64(block.ctypes.data) % 64 // block.itemsize
-    return block[first : first + rows * columns].reshape((rows, columns))
+    scratch = aligned_empty(rows, columns, like.dtype)
+    scratch.fill(0)
+    return scratch
 
 
 @helper
@@ -36,13 +36,6 @@ def _row(order: Any, place: Any) -> Any:
 def _gather(source: Any, order: Any, first: Any, count: Any, column: Any, head: Any, out: Any) -> None:
     for i in range(count):
         store(out, i, 0, load(source, _row(order, first + i), column, head))
-
-
-@helper
-def _transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
-    for i in range(np.uint64(rows)):
-        for j in range(np.uint64(columns)):
-            out[j, i] = source[i, j]
 
 
 @helper
@@ -102,7 +95,7 @@ def _forward(
         for first in range(items[item, 2], items[item, 3], LANES):
             used = min(LANES, items[item, 3] - first)
             _gather(query, query_order, first, used, head * size, head_zeros, rows)
-            _transpose(rows, used, size, tile)
+            transpose(rows, used, size, tile)
             for channel in range(size):
                 store(tile, channel, 0, load(tile, channel, 0, zeros) * scale)
                 store(mixed, channel, 0, zeros)
@@ -126,7 +119,7 @@ def _forward(
             inverse = where(total == 0, 0, 1 / total)
             for channel in range(size):
                 store(mixed, channel, 0, load(mixed, channel, 0, zeros) * inverse)
-            _transpose(mixed, size, used, rows)
+            transpose(mixed, size, used, rows)
             store(weights, 0, 0, top)
             store(weights, 1, 0, inverse)
             for i in range(used):
@@ -161,8 +154,8 @@ def _backward(
             used = min(LANES, items[item, 3] - first)
             _gather(query, query_order, first, used, column, head_zeros, queries)
             _gather(grad_out, query_order, first, used, column, head_zeros, upstream)
-            _transpose(queries, used, size, tile)
-            _transpose(upstream, used, size, upstream_tile)
+            transpose(queries, used, size, tile)
+            transpose(upstream, used, size, upstream_tile)
             for channel in range(size):
                 store(tile, channel, 0, load(tile, channel, 0, zeros) * scale)
                 store(grad_tile, channel, 0, zeros)
@@ -183,7 +176,7 @@ def _backward(
                 for channel in range(0, size, piece):
                     multiply(piece_zeros, weights, count, used, upstream, channel, grad_values[block:], True)
                     multiply(piece_zeros, grads, count, used, queries, channel, grad_keys[block:], True)
-            _transpose(grad_tile, size, used, queries)
+            transpose(grad_tile, size, used, queries)
             for i in range(used):
                 store(grad_query, _row(query_order, first + i), column, load(queries, i, 0, size) * scale)
         for j in range(num_keys):

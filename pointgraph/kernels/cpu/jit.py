@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from llvmlite import binding
 from numba import types
 
-from pointgraph.kernels.cpu.threads import parallel_for
+from pointgraph.kernels.cpu import threads
 
 # No flag may assume that values are finite: -inf is how masks shut pairs out, and NaN must stay visible.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -27,6 +28,11 @@ _BUILD = hashlib.sha1(
 
 helper = numba.njit(error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_cpython_wrapper=True)
 """Decorator for a function that only kernels call."""
+
+routine = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapper=True)
+"""Like `helper`, for a long function that is called from several places."""
+
+_TASKS_BETWEEN_SIGNALS = 64  # For each thread. Ctrl-C is noticed only in Python.
 
 
 class Const(int):
@@ -53,27 +59,63 @@ def _numba_type(argument: Any) -> Any:
     return types.literal(int(argument)) if isinstance(argument, Const) else numba.typeof(argument)
 
 
+def _compile(original: Any, signature: tuple[Any, ...]) -> Any:
+    """A dispatcher, which owns the machine code, for this one signature."""
+    # Numba numbers a function's cache files without a lock, so two processes that compile different signatures
+    # can swap them. One function name for each signature leaves nothing to swap.
+    function = FunctionType(original.__code__, original.__globals__)
+    function.__qualname__ += "_" + hashlib.sha1(f"{_BUILD}{signature}".encode()).hexdigest()[:16]
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # With no writable folder anywhere, each process compiles.
+        dispatcher.enable_caching()
+    dispatcher.compile(signature)
+    return dispatcher
+
+
+class _Code:
+    """A kernel, compiled for one signature."""
+
+    def __init__(self, function: Any, signature: tuple[Any, ...]) -> None:
+        self._dispatchers = [_compile(function, signature)]
+        (self._compiled,) = self._dispatchers[0].overloads.values()
+        self.run = self._compiled.entry_point
+
+    @cached_property
+    def launcher(self) -> tuple[Callable[..., None], int]:
+        """`threads.share_out` for this kernel, and the kernel's address."""
+        signature = *[types.int64] * 6, types.Tuple(self._compiled.signature.args[2:])
+        self._dispatchers.append(dispatcher := _compile(threads.share_out, signature))
+        address = self._compiled.library.get_pointer_to_function(self._compiled.fndesc.llvm_func_name)
+        return dispatcher.overloads[signature].entry_point, address
+
+
 class Kernel:
     """Decorator for a Numba entry point. It takes CPU tensors, arrays, numbers, `Const`s and `None`."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._compiled: dict[tuple[Any, ...], tuple[Callable[..., Any], Any]] = {}
+        self._codes: dict[tuple[Any, ...], _Code] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         """Run on the calling thread."""
-        run, values = self._bind(arguments)
-        return run(*values)
+        code, values = self._bind(arguments)
+        return code.run(*values)
 
     def parallel(self, size: int, grain: int, *arguments: Any) -> None:
         """Run `kernel(start, stop, *arguments)` over `range(size)`, `grain` items at a time, on all threads."""
-        if size > grain:
-            run, (_, _, *values) = self._bind((0, 0, *arguments))
-            parallel_for(lambda start, stop: run(start, stop, *values), size, grain)
-        elif size:
-            self(0, size, *arguments)
+        if not size:
+            return
+        code, (_, _, *values) = self._bind((0, 0, *arguments))
+        if size <= grain or (count := threads.available()) == 1:
+            for start in range(0, size, grain):
+                code.run(start, min(start + grain, size), *values)
+            return
+        launch, address = code.launcher
+        step = _TASKS_BETWEEN_SIGNALS * count * grain
+        for start in range(0, size, step):
+            launch(threads.POOL, count, address, start, min(start + step, size), grain, tuple(values))
 
-    def _bind(self, arguments: tuple[Any, ...]) -> tuple[Callable[..., Any], list[Any]]:
+    def _bind(self, arguments: tuple[Any, ...]) -> tuple[_Code, list[Any]]:
         """The machine code for these arguments, and the arguments as it takes them."""
         values = [_as_array(value) if isinstance(value, torch.Tensor) else value for value in arguments]
         key = tuple(
@@ -83,18 +125,5 @@ class Kernel:
                 for value in values
             ]
         )  # fmt: skip
-        entry = self._compiled.get(key) or self._compiled.setdefault(
-            key, self._compile(tuple(map(_numba_type, values)))
-        )
-        return entry[0], values
-
-    def _compile(self, signature: tuple[Any, ...]) -> tuple[Callable[..., Any], Any]:
-        # Numba numbers a function's cache files without a lock, so two processes that compile different signatures
-        # can swap them. One function name for each signature leaves nothing to swap.
-        original = self._function
-        function = FunctionType(original.__code__, original.__globals__)
-        function.__qualname__ += "_" + hashlib.sha1(f"{_BUILD}{signature}".encode()).hexdigest()[:16]
-        dispatcher = numba.njit(**_OPTIONS)(function)
-        with contextlib.suppress(RuntimeError):  # With no writable folder anywhere, each process compiles.
-            dispatcher.enable_caching()
-        return dispatcher.compile(signature), dispatcher  # The dispatcher owns the machine code.
+        code = self._codes.get(key)
+        return code or self._codes.setdefault(key, _Code(self._function, tuple(map(_numba_type, values)))), values

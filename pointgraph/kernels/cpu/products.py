@@ -7,21 +7,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
-from pointgraph.kernels.cpu.simd import full, load, store
+from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper, routine
+from pointgraph.kernels.cpu.simd import full, load, store, transpose_square
 
 LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """Eight accumulators of this many floats must fit in the registers."""
+_SQUARE = min(LANES, 16)
 _ROWS_PER_BLOCK = 64
 _WORK_PER_TASK = 2**24
 
 
 @helper
+def aligned_empty(rows: Any, columns: Any, dtype: Any) -> Any:
+    """Scratch space that starts on a cache line."""
+    block = np.empty(rows * columns + 16, dtype)
+    first = -np.int64(block.ctypes.data) % 64 // block.itemsize
+    return block[first : first + rows * columns].reshape((rows, columns))
+
+
+@routine
+def transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
+    """`out[:columns, :rows] = source[:rows, :columns].T`."""
+    whole_rows, whole_columns = rows - rows % _SQUARE, columns - columns % _SQUARE
+    for row in range(0, whole_rows, _SQUARE):
+        for column in range(0, whole_columns, _SQUARE):
+            transpose_square(source, row, column, out, _SQUARE)
+    for row in range(0 if whole_columns < columns else whole_rows, rows):
+        for column in range(whole_columns if row < whole_rows else 0, columns):
+            out[np.uint64(column), np.uint64(row)] = source[np.uint64(row), np.uint64(column)]
+
+
+@helper
 def multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: Any, out: Any, add: Any) -> None:
-    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns. `rows` is rounded up to 8."""
+    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns.
+
+    `out` needs room for `rows` rounded up to 8: the spare ones repeat the last.
+    """
+    last = np.uint64(rows - 1)
     for row in range(np.uint64(0), np.uint64(rows), np.uint64(8)):
-        r1, r2, r3, r4 = row + np.uint64(1), row + np.uint64(2), row + np.uint64(3), row + np.uint64(4)
-        r5, r6, r7 = row + np.uint64(5), row + np.uint64(6), row + np.uint64(7)
+        r1, r2, r3 = min(row + np.uint64(1), last), min(row + np.uint64(2), last), min(row + np.uint64(3), last)
+        r4, r5, r6 = min(row + np.uint64(4), last), min(row + np.uint64(5), last), min(row + np.uint64(6), last)
+        r7 = min(row + np.uint64(7), last)
         s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros
         for step in range(np.uint64(depth)):
             line = load(right, step, column, zeros)
@@ -30,9 +56,9 @@ def multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: A
             s4, s5 = s4 + line * left[r4, step], s5 + line * left[r5, step]
             s6, s7 = s6 + line * left[r6, step], s7 + line * left[r7, step]
         _put(out, row, column, s0, s1, add)
-        _put(out, r2, column, s2, s3, add)
-        _put(out, r4, column, s4, s5, add)
-        _put(out, r6, column, s6, s7, add)
+        _put(out, row + np.uint64(2), column, s2, s3, add)
+        _put(out, row + np.uint64(4), column, s4, s5, add)
+        _put(out, row + np.uint64(6), column, s6, s7, add)
 
 
 @helper

@@ -128,8 +128,8 @@ def load(array: Any, row: Any, column: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, data: Any, row: Any, column: Any, _: Any) -> Any:
         value: Any = None
         start = _address(context, builder, array, data, row, column, count)
-        for offset, length, pointer in _pieces(builder, start, count):
-            piece = builder.load(pointer, align=1)
+        for offset, length, address in _pieces(builder, start, count):
+            piece = builder.load(address, align=1)
             value = _join(builder, value, offset, piece, length) if offset else piece
         if array.dtype != types.uint16:
             return value
@@ -153,11 +153,40 @@ def store(array: Any, row: Any, column: Any, vector: Any) -> Any:
                 builder.lshr(bits, _constant(bits, 16)), ir.VectorType(ir.IntType(16), bits.type.count)
             )
         start = _address(context, builder, array, data, row, column, vector.size)
-        for offset, length, pointer in _pieces(builder, start, vector.size):
-            builder.store(_pick(builder, value, range(offset, offset + length)), pointer, align=1)
+        for offset, length, address in _pieces(builder, start, vector.size):
+            builder.store(_pick(builder, value, range(offset, offset + length)), address, align=1)
         return context.get_dummy_value()
 
     return types.none, emit
+
+
+@primitive
+def transpose_square(source: Any, row: Any, column: Any, target: Any, size: Any) -> Any:
+    """Copy the square of `source` at (`row`, `column`), transposed, to (`column`, `row`). `size` is a power of two."""
+    count = size.literal_value
+    line, emit_load = load(source, row, column, size)
+    _, emit_store = store(target, column, row, line)
+
+    def emit(context: Any, builder: Any, given: Any, row: Any, column: Any, out: Any, _: Any) -> Any:
+        lines = [emit_load(context, builder, given, builder.add(row, row.type(i)), column, None) for i in range(count)]
+        for span in (1 << bit for bit in range(count.bit_length() - 1)):  # Swap the off-diagonal blocks of each size.
+            upper = [lane + count - span if lane & span else lane for lane in range(count)]
+            for i in (i for i in range(count) if not i & span):
+                pair = lines[i], lines[i + span]
+                lines[i] = _shuffle(builder, *pair, upper)
+                lines[i + span] = _shuffle(builder, *pair, [lane + span for lane in upper])
+        for i, value in enumerate(lines):
+            emit_store(context, builder, out, builder.add(column, column.type(i)), row, value)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@primitive
+def pointer(address: Any, like: Any) -> Any:
+    """A pointer for `numba.carray`, to elements of the type of the number `like`."""
+    result = types.CPointer(like)
+    return result, lambda context, builder, value, _: builder.inttoptr(value, context.get_value_type(result))
 
 
 @primitive

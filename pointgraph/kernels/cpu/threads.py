@@ -1,4 +1,4 @@
-"""Run Numba kernels on torch's own threads.
+"""Run work on torch's own threads.
 
 A second pool would fight torch's spinning workers for the cores, and Numba's `parallel=True` kills forked processes.
 Torch's stable C interface lends its pool, which also makes kernels follow `torch.set_num_threads`.
@@ -8,40 +8,113 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from itertools import chain
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.callconv import Status, errcode_t, excinfo_ptr_t
+from numba.extending import intrinsic
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _torch_parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
 _torch_parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Worker, ctypes.c_void_p]
-_POOL_OWNER = os.getpid()  # A forked child inherits the pool's bookkeeping but not its threads.
+POOL = ctypes.cast(_torch_parallel_for, ctypes.c_void_p).value
+"""The address that `share_out` takes."""
+_POOL_OWNER = os.getpid()
+
+_I64 = ir.IntType(64)
+_WORKER_TYPE = ir.FunctionType(ir.VoidType(), [_I64, _I64, cgutils.voidptr_t])
+_POOL_TYPE = ir.FunctionType(ir.IntType(32), [_I64, _I64, _I64, _WORKER_TYPE.as_pointer(), cgutils.voidptr_t])
+_STATUS_TYPE = ir.LiteralStructType(
+    [{"code": errcode_t, "excinfoptr": excinfo_ptr_t}.get(field, cgutils.bool_t) for field in Status._fields]
+)
+
+Item = TypeVar("Item")
 
 
-def parallel_for(task: Callable[[int, int], object], size: int, grain: int) -> None:
-    """Call `task(start, stop)` on consecutive ranges of `grain` items that cover `range(size)`.
+def available() -> int:
+    """Threads that may be used. A forked child inherits the pool's bookkeeping but not its threads."""
+    return torch.get_num_threads() if os.getpid() == _POOL_OWNER else 1
 
-    Each thread starts on the share that torch would give it, which is likely still in its cache, and then helps the
-    others. The cuts depend on `grain` alone, never on the number of threads.
-    """
-    starts = range(0, size, grain)
-    threads = min(torch.get_num_threads(), len(starts)) if os.getpid() == _POOL_OWNER else 1
-    shares = [iter(starts[len(starts) * i // threads : len(starts) * (i + 1) // threads]) for i in range(threads)]
+
+def map_on_threads(function: Callable[[Item], Any], items: list[Item]) -> list[Any]:
+    """`function` of each item, for Python code that spends its time outside the interpreter's lock."""
+    results: list[Any] = [None] * len(items)
     errors: list[BaseException] = []
 
-    def work(thread: int, *_: object) -> None:
+    def work(start: int, stop: int, *_: object) -> None:
         try:
-            for start in chain(*shares[thread:], *shares[:thread]):
-                if errors:
-                    return
-                task(start, min(start + grain, size))
+            results[start:stop] = map(function, items[start:stop])
         except BaseException as error:  # Nothing, not even Ctrl-C, can propagate through the C frames above.
             errors.append(error)
 
-    if threads > 1:
-        _torch_parallel_for(0, threads, 1, _Worker(work), None)
-    work(0)
+    if min(available(), len(items)) > 1:
+        _torch_parallel_for(0, len(items), 1, _Worker(work), None)
+    else:
+        work(0, len(items))
     if errors:
         raise errors[0]
+    return results
+
+
+def share_out(pool: int, threads: int, kernel: int, start: int, stop: int, grain: int, arguments: Any) -> None:
+    """Call the machine code at `kernel` on each range of `grain` items, with no Python in between.
+
+    Each thread starts on the share that torch would give it, which is likely still in its cache, and then helps the
+    others. This is itself compiled, once for each type of `arguments`.
+    """
+    _run_workers(pool, (threads, kernel, start, stop, grain), arguments)
+
+
+@intrinsic
+def _run_workers(_: Any, pool: Any, plan: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        threads = builder.extract_value(values[1], 0)
+        taken = builder.alloca(_I64, threads)  # Tasks that have left each share.
+        cgutils.memset(builder, taken, builder.mul(threads, _I64(8)), 0)
+        failure = cgutils.alloca_once(builder, _STATUS_TYPE, zfill=True)
+        job = cgutils.alloca_once_value(builder, cgutils.pack_struct(builder, [*values[1:], taken, failure]))
+        worker = _define_worker(context, builder.module, job.type, arguments)
+        run = builder.inttoptr(values[0], _POOL_TYPE.as_pointer())
+        builder.call(run, [_I64(0), threads, _I64(1), worker, builder.bitcast(job, cgutils.voidptr_t)])
+        status = Status(*cgutils.unpack_tuple(builder, builder.load(failure)))
+        with builder.if_then(status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return context.get_dummy_value()
+
+    return types.none(pool, plan, arguments), emit
+
+
+def _define_worker(context: Any, module: Any, job_type: Any, arguments: Any) -> Any:
+    """The C function that each thread runs."""
+    worker = ir.Function(module, _WORKER_TYPE, module.get_unique_name("worker"))
+    worker.linkage = "internal"
+    builder = ir.IRBuilder(worker.append_basic_block())
+    plan, values, taken, failure = cgutils.unpack_tuple(
+        builder, builder.load(builder.bitcast(worker.args[2], job_type))
+    )
+    threads, address, start, stop, grain = cgutils.unpack_tuple(builder, plan)
+    kinds = [types.int64, types.int64, *arguments]
+    kernel = builder.inttoptr(address, context.call_conv.get_function_type(types.none, kinds).as_pointer())
+    tasks = builder.sdiv(builder.add(builder.sub(stop, start), builder.sub(grain, _I64(1))), grain)
+    with cgutils.for_range(builder, threads) as turn:
+        share = builder.srem(builder.add(worker.args[0], turn.index), threads)
+        first, last = (builder.sdiv(builder.mul(tasks, builder.add(share, _I64(side))), threads) for side in (0, 1))
+        with cgutils.for_range(builder, tasks) as attempt:
+            task = builder.add(first, builder.atomic_rmw("add", builder.gep(taken, [share]), _I64(1), "monotonic"))
+            with builder.if_then(builder.icmp_signed(">=", task, last)):
+                attempt.do_break()
+            low = builder.add(start, builder.mul(task, grain))
+            high = builder.add(low, grain)
+            span = low, builder.select(builder.icmp_signed("<", high, stop), high, stop)
+            status, _ = context.call_conv.call_function(
+                builder, kernel, types.none, kinds, [*span, *cgutils.unpack_tuple(builder, values)]
+            )
+            with builder.if_then(status.is_error):
+                builder.store(cgutils.pack_struct(builder, status), failure)
+    builder.ret_void()
+    return worker

@@ -4,7 +4,6 @@ import torch
 
 from pointgraph.kernels.cpu.jit import Kernel
 from pointgraph.kernels.cpu.simd import exp, load, store
-from pointgraph.kernels.cpu.threads import parallel_for
 
 
 @Kernel
@@ -34,11 +33,3 @@ def test_bfloat16_rounds_as_torch_does():
     x, out = x.view(torch.float32), torch.empty(10_000, 8, dtype=torch.bfloat16, device="cpu")
     _copy(x, out)
     torch.testing.assert_close(out, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
-
-
-def test_parallel_for_covers_the_range_once_and_passes_errors_on():
-    spans = []
-    parallel_for(lambda *span: spans.append(span), 10, 4)
-    assert sorted(spans) == [(0, 4), (4, 8), (8, 10)]
-    with pytest.raises(ZeroDivisionError):
-        parallel_for(lambda start, _: 1 / (start - 4), 10, 4)
