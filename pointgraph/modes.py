@@ -24,6 +24,11 @@ def is_eager_cpu(tensor: Tensor) -> bool:
     return not is_traced() and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and not is_transformed()
 
 
+def needs_plain_backward(*upstream: Tensor | None) -> bool:
+    """Whether a backward is itself recorded, or is given batched gradients, which have no memory for a kernel."""
+    return torch.is_grad_enabled() or not all(grad is None or torch._C._has_storage(grad) for grad in upstream)
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type that autocast gives `tensor` in a matrix product, or `None` if it leaves it alone."""
     kind = "cpu" if tensor.is_cpu else tensor.device.type  # Building a `device` is slow.

@@ -22,8 +22,8 @@ def suits(x: Tensor) -> bool:
 
 def serves(steps: Sequence[Step], tensors: Sequence[Tensor | None], x: Tensor, residual: Tensor | None) -> bool:
     """Whether the kernel may read these tensors by their addresses."""
-    for tensor in tensors:
-        if tensor is not None and not (tensor.dtype in (torch.float32, torch.bool) and tensor.is_cpu):
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and not (tensor.dtype is steps[index // 2].dtype and tensor.is_cpu):
             return False
     if residual is not None and residual is not x:
         shape = x.shape[0], steps[-1].outputs

@@ -11,7 +11,7 @@ from pointgraph.functional import scatter
 from pointgraph.functional.request import Request, Result, dropout_factors
 from pointgraph.functional.second_order import differentiable_grads
 from pointgraph.kernels import Adjacency
-from pointgraph.modes import is_exporting, is_traced, is_transformed
+from pointgraph.modes import is_exporting, is_traced, is_transformed, needs_plain_backward
 from pointgraph.patterns import Graph
 
 MAX_HEAD_SIZE = 1024
@@ -123,7 +123,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _gradients(ctx: Any, *upstream: Tensor | None) -> list[Tensor | None]:
     *inputs, keep, weights = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if needs_plain_backward(*upstream):
         plain = partial(scatter.attend, keep=keep, edge_index=ctx.structure[0].long(), scale=ctx.scale)
         return differentiable_grads(plain, inputs, upstream)
     query, key, value, _, edge_query, edge_attr = inputs

@@ -11,7 +11,7 @@ from pointgraph.functional import padded
 from pointgraph.functional.fused import kernel_dtype, kernel_refusal
 from pointgraph.functional.request import Request, Result
 from pointgraph.functional.second_order import differentiable_grads
-from pointgraph.modes import is_traced
+from pointgraph.modes import is_traced, needs_plain_backward
 from pointgraph.patterns.groups import Groups
 
 
@@ -65,7 +65,7 @@ class _GroupAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:
         tensors, groups = ctx.saved_tensors, ctx.groups
-        if torch.is_grad_enabled():
+        if needs_plain_backward(grad_out):
             key_bias = tensors[3] if len(tensors[3]) else None
 
             def plain(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.geometry.points import widest_float
-from pointgraph.modes import is_eager_cpu
+from pointgraph.modes import is_eager_cpu, needs_plain_backward
 from pointgraph.patterns import Graph
 
 
@@ -27,21 +27,27 @@ def turns(pos: Tensor, rates: list[list[float]], dtype: torch.dtype) -> Tensor:
 def rotate(x: Tensor, table: Tensor) -> Tensor:
     """Turn the pairs of channels of `(N, h, d)` `x` by `(N, 1 or h, d)` interleaved cosines and sines."""
     if is_eager_cpu(x) and _has_kernel(table, x.dtype):
-        return _Rotate.apply(x, table, 1.0)
-    even, odd, cos, sin = x[:, :, 0::2], x[:, :, 1::2], table[:, :, 0::2], table[:, :, 1::2]
-    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).flatten(2).to(x.dtype)
+        return _Rotate.apply(x, table)
+    return _rotate(x, table[:, :, 0::2], table[:, :, 1::2])
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    even, odd = x[:, :, 0::2], x[:, :, 1::2]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).reshape(x.shape).to(x.dtype)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, direction: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, table: Tensor) -> Tensor:
         ctx.save_for_backward(table)
-        ctx.direction = direction
-        return kernels.cpu.positions.rotate(x, table, direction)
+        return kernels.cpu.positions.rotate(x, table, 1.0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _Rotate.apply(grad, *ctx.saved_tensors, -ctx.direction), None, None
+        (table,) = ctx.saved_tensors
+        if needs_plain_backward(grad):
+            return _rotate(grad, table[:, :, 0::2], -table[:, :, 1::2]), None
+        return kernels.cpu.positions.rotate(grad, table, -1.0), None
 
 
 def offset_features(pos: Tensor, graph: Graph, length_scale: float, dtype: torch.dtype) -> Tensor:

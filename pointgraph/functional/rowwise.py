@@ -13,7 +13,7 @@ from torch import Tensor
 from pointgraph.functional import compiled_chain, sliced_chain
 from pointgraph.functional.second_order import differentiable_grads
 from pointgraph.functional.steps import Step
-from pointgraph.modes import is_eager_cpu
+from pointgraph.modes import is_eager_cpu, needs_plain_backward
 
 
 def run(x: Tensor, steps: Sequence[Step], residual: Tensor | None, pieces: int) -> tuple[Tensor, ...]:
@@ -43,7 +43,7 @@ class _Rowwise(torch.autograd.Function):
             out = sliced_chain.apply_whole(ctx.steps, tensors, x)
             return (out + x if ctx.adds_input else out).chunk(len(upstream), dim=1)
 
-        if torch.is_grad_enabled() or not all(map(is_eager_cpu, upstream)):
+        if needs_plain_backward(*upstream) or not is_eager_cpu(upstream[0]):
             grad_x, *grads = differentiable_grads(whole, [x, *tensors], upstream)
         else:
             # `Module.to` between forward and backward changes parameters in place, unnoticed by autograd.

@@ -64,6 +64,8 @@ class Step(ABC):
     """A norm's epsilon, or dropout's factor."""
     tensors: tuple[Tensor | None, Tensor | None] = None, None
     """Its weight or mask, and its bias, which come back as `parameters`."""
+    dtype = torch.float32
+    """The type that the chain kernel reads them as."""
 
     def __init__(self, width: int) -> None:
         self.inputs = self.outputs = width
@@ -159,7 +161,7 @@ class SiLU(Step):
 class Drop(Step):
     """Zero whatever the bool `keep`, `(N, C)` or `(N, 1)`, leaves out, and multiply the rest by `factor`."""
 
-    kind = "drop"
+    kind, dtype = "drop", torch.bool
 
     def __init__(self, width: int, keep: Tensor, factor: float) -> None:
         self.inputs, self.outputs, self.tensors, self.number = keep.shape[1], width, (keep, None), factor

@@ -150,3 +150,18 @@ def test_torch_func(name):
     close(gradient(case.x), expected)
     with sdpa_kernel(SDPBackend.MATH):
         close(torch.func.vmap(gradient)(torch.stack([case.x, -case.x]))[0], expected)
+
+
+@pytest.mark.parametrize("name", ["block-edges", "block-relative", "block-rope", "block-ragged", "decoder-ragged"])
+def test_batched_gradients(name):
+    case = cases.make(name)
+    out = case()
+    upstream = torch.randn(2, *out.shape)
+    (batched,) = torch.autograd.grad(out, case.x, upstream, retain_graph=True, is_grads_batched=True)
+    close(batched[1], torch.autograd.grad(out, case.x, upstream[1])[0])
+
+
+@pytest.mark.parametrize("name", ["block-edges", "block-ragged", "conv-edges"])
+def test_a_gradient_of_zeros_that_has_no_memory(name):
+    case = cases.make(name)
+    assert not torch.autograd.grad(case().sgn().sum(), case.x)[0].any()

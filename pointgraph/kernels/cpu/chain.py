@@ -242,6 +242,7 @@ def backward(
     grad_x: Tensor, grads: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     """Fill `grad_x`, and those of `grads`, one for each of `tensors`, that are not `None`."""
+    upstream = [grad if grad.data_ptr() else grad.clone() for grad in upstream]  # Autograd's zeros may have no memory.
     (rows, width), tensors, (x, *upstream) = x.shape, _contiguous(tensors), _contiguous([x, *upstream])
     chain, targets = _table(steps, tensors), np.array(_addresses(grads)).reshape(-1, 2)
     grain, places = _grain(steps, rows, 3, _MAX_SUMS), np.empty(len(chain) + 1, np.int64)

@@ -86,14 +86,14 @@ def normalise(weight: Any, bias: Any, eps: Any, source: Any, out: Any, memo: Any
     mean = variance = full(source, TILE, 0)
     for channel in range(width):
         mean += load(source, channel, 0, TILE) - anchor
-    mean = anchor + mean / width
+    mean = mean / width
     for channel in range(width):
-        centred = load(source, channel, 0, TILE) - mean
+        centred = load(source, channel, 0, TILE) - anchor - mean
         variance += centred * centred
     inverse = 1 / sqrt(variance / width + eps)
     store(memo, width, 0, inverse)
     for channel in range(width):
-        x = (load(source, channel, 0, TILE) - mean) * inverse
+        x = (load(source, channel, 0, TILE) - anchor - mean) * inverse
         store(memo, channel, 0, x)
         if len(weight):
             x *= weight[0, channel]
