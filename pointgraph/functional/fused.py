@@ -44,20 +44,24 @@ def refusal(request: Request) -> str | None:
 
 
 def run(request: Request) -> Result:
-    graph, dtype = request.pattern, kernel_dtype(request.query)
+    graph, dtype, wanted = request.pattern, kernel_dtype(request.query), request.query.dtype
     assert isinstance(graph, Graph)
-    inputs = [request.query, request.key, request.value, request.edge_query, request.edge_attr]
+    inputs: list[Any] = [request.query, request.key, request.value, request.edge_query, request.edge_attr]
     inputs = [tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
+    query, edge_attr = inputs[0], inputs[4]
     inputs.insert(3, request.bias)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     edges, by_target, by_source = graph._adjacency(with_transpose=trains)
-    keep = dropout_factors(request, graph.num_edges)
-    structure = [edges, *by_target, *(by_source or ())]
-    # Eager calls skip the dispatcher, which costs more than a small graph does.
-    call: Any = _forward_op if is_traced() else _EagerAttention.apply if trains else _forward
-    out, edge_out, weights = call(*inputs, keep, structure, request.scale, trains or request.need_weights)
-    wanted = request.query.dtype
-    return Result(out.to(wanted), None if request.edge_attr is None else edge_out.to(wanted), weights)
+    keep, keeps_weights = dropout_factors(request, graph.num_edges), trains or request.need_weights
+    # Eager calls skip the dispatcher, and the empty results that it wants: they cost more than a small graph does.
+    if (traced := is_traced()) or keeps_weights or edge_attr is not None:
+        call: Any = _forward_op if traced else _EagerAttention.apply if trains else _forward
+        structure = [edges, *by_target, *(by_source or ())]
+        out, edge_out, weights = call(*inputs, keep, structure, request.scale, keeps_weights)
+        return Result(out.to(wanted), None if edge_attr is None else edge_out.to(wanted), weights)
+    out = kernels.empty(query.shape, query)
+    _kernels(query).forward(by_target, *inputs[:4], keep, None, None, out, None, None, request.scale)
+    return Result(out if dtype == wanted else out.to(wanted))
 
 
 def _allocate_outputs(

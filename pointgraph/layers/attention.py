@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.checks import check_count
-from pointgraph.functional.features import add_edge_values, edge_queries
 from pointgraph.functional.interface import check_scale
 from pointgraph.functional.request import Request
 from pointgraph.layers.chain import Part, apply_chain, linear_weight
 from pointgraph.layers.context import Context, read_context
+from pointgraph.layers.edge_features import add_edge_values, edge_queries
 from pointgraph.layers.heads import Weights, attend_tokens, head_size, split_heads
 from pointgraph.layers.parts import make_dropout, reset
 from pointgraph.layers.point_layer import PointLayer

@@ -4,7 +4,7 @@ On the CPU, runs of ordinary modules are fused by `rowwise`. Anything else (a su
 adapter) is called as it is, on all rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,9 +76,8 @@ def apply_chain(x: Tensor, *parts: Part, residual: Tensor | None = None, pieces:
         compiles = compiled_chain.suits(x)
         if compiles or x.numel() * x.shape[1] >= _MIN_WORK:
             # Few rows are in the cache anyway, so slicing would gain nothing: only their products are taken over.
-            chain = _Chain(x, only_products=not compiles and x.shape[0] <= sliced_chain.MIN_ROWS)
-            for part in parts:
-                chain.add(part)
+            chain = _Chain(x, fuses_elementwise=compiles or x.shape[0] > sliced_chain.MIN_ROWS)
+            chain.add(parts)
             return chain.finish(residual, pieces)
     for part in parts:
         x = x if part is None else part(x)
@@ -90,58 +89,66 @@ def _finish(x: Tensor, residual: Tensor | None, pieces: int) -> tuple[Tensor, ..
     return (x,) if pieces == 1 else x.chunk(pieces, dim=1)
 
 
+def _weight_and_bias(part: Any) -> tuple[Any, Any]:
+    held = getattr(part, "_parameters", {})  # `Module.__getattr__` is ten times slower.
+    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (part.weight, part.bias)
+
+
 def _is_plain(tensor: Any, shape: tuple[int, ...]) -> bool:
     return tensor is None or (type(tensor) in _PLAIN_TENSORS and tensor.is_cpu and tensor.shape == shape)
+
+
+def _mlp_parts(mlp: Any) -> list[Any] | None:
+    children = mlp._modules
+    linears, norms = children["lins"]._modules.values(), [*children["norms"]._modules.values()]
+    if len(linears) != 2 or not mlp.plain_last or type(norms[0]) is not nn.Identity:
+        return None
+    (first, last), (hidden_p, last_p) = linears, mlp.dropout if mlp.training else (0, 0)
+    return [first, *norms, mlp.act, Dropout(hidden_p) if hidden_p else None, last, Dropout(last_p) if last_p else None]
+
+
+_CONTAINERS: dict[type, Callable[[Any], Iterable[Any] | None]] = {
+    nn.Identity: lambda _: (),
+    nn.Dropout: lambda dropout: [Dropout(dropout.p)] if dropout.training and dropout.p else (),
+    nn.Sequential: iter,
+    pyg.MLP: _mlp_parts,
+}
+"""The parts that a module stands for, or `None` if it has to be called."""
 
 
 class _Chain:
     """Collects steps until a part has to be called, or the result is wanted."""
 
-    def __init__(self, x: Tensor, only_products: bool) -> None:
-        self.x, self.width, self.only_products = x, x.shape[1], only_products
+    def __init__(self, x: Tensor, fuses_elementwise: bool) -> None:
+        self.x, self.width, self.is_plain, self.fuses_elementwise = x, x.shape[1], True, fuses_elementwise
         self.steps: list[steps.Step] = []
 
-    def add(self, part: Any) -> None:
-        kind = type(part)
-        if part is None:
-            return
-        if isinstance(part, nn.Module) and not is_untouched(part):
-            self._call(part)
-        elif kind is nn.Linear or kind is pyg.Linear or kind is Affine:
-            self._add_step(part, self._linear_step(part.weight, part.bias))
-        elif kind is nn.Dropout:
-            self.add(Dropout(part.p) if part.training and part.p else None)
-        elif kind is nn.Sequential:
-            for child in part._modules.values():
-                self.add(child)
-        elif kind is pyg.MLP:
-            self._add_mlp(part)
-        elif kind is not nn.Identity:
-            self._add_step(part, None if self.only_products else self._elementwise_step(part))
+    def add(self, parts: Iterable[Any]) -> None:
+        for part in parts:
+            kind, step = type(part), None
+            if part is None:
+                continue
+            if isinstance(part, nn.Module) and not is_untouched(part):
+                pass
+            elif kind is nn.Linear or kind is pyg.Linear or kind is Affine:
+                step = self._linear_step(*_weight_and_bias(part))
+            elif kind in _CONTAINERS and (children := _CONTAINERS[kind](part)) is not None:
+                self.add(children)
+                continue
+            elif self.fuses_elementwise:
+                step = self._elementwise_step(part)
+            if step is not None and self.is_plain:
+                self.steps.append(step)
+                self.width = step.outputs
+            else:
+                self._call(part)
 
     def finish(self, residual: Tensor | None, pieces: int) -> tuple[Tensor, ...]:
         return rowwise.run(self.x, self.steps, residual, pieces) if self.steps else _finish(self.x, residual, pieces)
 
     def _call(self, part: Any) -> None:
         self.x = part(self.finish(None, 1)[0])
-        self.steps, self.width = [], self.x.shape[-1]
-
-    def _add_step(self, part: Any, step: steps.Step | None) -> None:
-        if step is None or not (self.steps or (self.x.dim() == 2 and is_eager_cpu(self.x))):
-            self._call(part)
-        else:
-            self.steps.append(step)
-            self.width = step.outputs
-
-    def _add_mlp(self, mlp: Any) -> None:
-        linears, norms = mlp.lins._modules.values(), mlp.norms._modules.values()
-        if len(linears) != 2 or not mlp.plain_last or type(next(iter(norms))) is not nn.Identity:
-            self._call(mlp)
-            return
-        (first, last), (hidden_p, last_p) = linears, mlp.dropout if mlp.training else (0, 0)
-        for part in first, *norms, mlp.act, Dropout(hidden_p) if hidden_p else None, last:
-            self.add(part)
-        self.add(Dropout(last_p) if last_p else None)
+        self.steps, self.width, self.is_plain = [], self.x.shape[-1], self.x.dim() == 2 and is_eager_cpu(self.x)
 
     def _linear_step(self, weight: Any, bias: Any) -> steps.Step | None:
         if type(weight) not in _PLAIN_TENSORS or not _is_plain(weight, (rows := weight.shape[0], self.width)):
@@ -151,7 +158,7 @@ class _Chain:
     def _elementwise_step(self, part: Any) -> steps.Step | None:
         kind, width = type(part), self.width
         if kind is nn.LayerNorm or (kind is pyg.LayerNorm and part.mode == "node"):
-            weight, bias, shape = part.weight, part.bias, (width,)
+            (weight, bias), shape = _weight_and_bias(part), (width,)
             fits = _is_plain(weight, shape) and _is_plain(bias, shape)
             sized = part.normalized_shape == shape if kind is nn.LayerNorm else part.in_channels == width
             return steps.LayerNorm(width, weight, bias, part.eps) if fits and sized else None

@@ -22,7 +22,8 @@ def head_size(name: str, dim: int, num_heads: int) -> int:
 
 def split_heads(rows: Tensor, heads: int) -> Tensor:
     """`(N, C)` as `(N, h, d)`."""
-    return rows.reshape(rows.shape[0], heads, rows.shape[1] // heads)
+    count, width = rows.shape
+    return rows.reshape(count, heads, width // heads)
 
 
 def attend_tokens(request: Request, keys: Tokens) -> tuple[Tensor, Tensor | None, Weights | None]:

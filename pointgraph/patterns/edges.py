@@ -1,11 +1,14 @@
 """Checking and sorting edge lists. Both are operators, so that a compiled graph can hold them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from pointgraph import kernels
 from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe
+from pointgraph.kernels import Adjacency
 from pointgraph.modes import is_traced, is_transformed
 
 
@@ -24,19 +27,20 @@ def read_edge_index(name: str, edge_index: object) -> Tensor:
     return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
 
 
-def _checked_edges(
+def _prepared_edges(
     edge_index: Tensor, num_sources: int, num_targets: int, source_batch: Tensor | None, target_batch: Tensor | None
-) -> Tensor:
-    """An int32 copy of `edge_index`, whose edges are all in range and stay within their clouds."""
+) -> tuple[Tensor, Adjacency]:
+    """An int32 copy of `edge_index`, whose edges are in range and stay within their clouds, grouped by target."""
     if max(num_sources, num_targets, edge_index.shape[1]) >= MAX_INDEX:
         raise ValueError(f"a graph must have fewer than {MAX_INDEX:,} nodes and edges, the limit of 32-bit indices")
     if edge_index.is_cpu and not is_transformed():
-        edges = kernels.cpu.edges.narrow(edge_index, num_sources, num_targets, source_batch, target_batch)
-        if edges is not None:
-            return edges
+        prepared = kernels.cpu.edges.prepare(edge_index, num_sources, num_targets, source_batch, target_batch)
+        if prepared is not None:
+            return prepared
     if edge_index.shape[1] and not edge_index.is_meta:
         _raise_on_bad_edge(edge_index, (num_sources, num_targets), source_batch, target_batch)
-    return edge_index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+    edges = edge_index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+    return edges, Adjacency(*sort_edges(edges, 1, num_targets))
 
 
 def _raise_on_bad_edge(
@@ -73,19 +77,33 @@ def sort_edges(edges: Tensor, side: int, num_nodes: int) -> tuple[Tensor, Tensor
     return torch.searchsorted(owners, bounds, out_int32=True), edges[1 - side][order], order.int()
 
 
-_checked_edges_op = torch.library.custom_op("pointgraph::checked_edges", _checked_edges, mutates_args=())
-_checked_edges_op.register_fake(lambda edge_index, *_: edge_index.new_empty(edge_index.shape, dtype=torch.int32))
-_grouped_edges_op = torch.library.custom_op("pointgraph::grouped_edges", _grouped_edges, mutates_args=())
-_grouped_edges_op.register_fake(
-    lambda edges, side, num_nodes: tuple(map(edges.new_empty, (num_nodes + 1, edges.shape[1], edges.shape[1])))
+@torch.library.custom_op("pointgraph::prepared_edges", mutates_args=())
+def _prepared_edges_op(
+    edge_index: Tensor, num_sources: int, num_targets: int, source_batch: Tensor | None, target_batch: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    edges, (ptr, neighbor, edge_id) = _prepared_edges(edge_index, num_sources, num_targets, source_batch, target_batch)
+    return edges, ptr, neighbor.clone(), edge_id  # An operator's results must not share memory.
+
+
+def _fake_adjacency(edges: Tensor, _: int, num_nodes: int) -> tuple[Tensor, ...]:
+    return tuple(edges.new_empty(size, dtype=torch.int32) for size in (num_nodes + 1, edges.shape[1], edges.shape[1]))
+
+
+_prepared_edges_op.register_fake(
+    lambda edges, *sizes: (edges.new_empty(edges.shape, dtype=torch.int32), *_fake_adjacency(edges, *sizes[:2]))
 )
+_grouped_edges_op = torch.library.custom_op("pointgraph::grouped_edges", _grouped_edges, mutates_args=())
+_grouped_edges_op.register_fake(_fake_adjacency)
 
 
-def checked_edges(edge_index: Tensor, *arguments: int | Tensor | None) -> Tensor:
-    """See `_checked_edges`. Eager calls skip the dispatcher, which costs more than a small graph does."""
-    return (_checked_edges_op if is_traced() else _checked_edges)(edge_index, *arguments)  # type: ignore[arg-type]
+def prepared_edges(edge_index: Tensor, *arguments: Any) -> tuple[Tensor, Adjacency]:
+    """See `_prepared_edges`. Eager calls skip the dispatcher, which costs more than a small graph does."""
+    if not is_traced():
+        return _prepared_edges(edge_index, *arguments)
+    edges, *adjacency = _prepared_edges_op(edge_index, *arguments)
+    return edges, Adjacency(*adjacency)
 
 
-def grouped_edges(edges: Tensor, side: int, num_nodes: int) -> kernels.Adjacency:
+def grouped_edges(edges: Tensor, side: int, num_nodes: int) -> Adjacency:
     """See `_grouped_edges`."""
-    return kernels.Adjacency(*(_grouped_edges_op if is_traced() else _grouped_edges)(edges, side, num_nodes))
+    return Adjacency(*(_grouped_edges_op if is_traced() else _grouped_edges)(edges, side, num_nodes))

@@ -10,7 +10,7 @@ from pointgraph.clouds import Clouds
 from pointgraph.kernels import Adjacency
 from pointgraph.modes import is_exporting, is_traced
 from pointgraph.patterns.base import Pattern, copy_pair
-from pointgraph.patterns.edges import checked_edges, grouped_edges, read_edge_index
+from pointgraph.patterns.edges import grouped_edges, prepared_edges, read_edge_index
 
 
 class Graph(Pattern):
@@ -39,8 +39,7 @@ class Graph(Pattern):
             self._edges = edge_index
             return
         batches = (None, None) if sources.is_single and targets.is_single else (sources.batch, targets.batch)
-        self._edges = checked_edges(edge_index, sources.num_rows, targets.num_rows, *batches)
-        self._by_target = grouped_edges(self._edges, 1, targets.num_rows)
+        self._edges, self._by_target = prepared_edges(edge_index, sources.num_rows, targets.num_rows, *batches)
 
     @property
     def edge_index(self) -> Tensor:
@@ -84,9 +83,9 @@ def graph_between(edge_index: Tensor, query_clouds: Clouds, key_clouds: Clouds) 
 
 def _read_clouds(num_nodes: Any, batch: Any, device: torch.device) -> tuple[Clouds, Clouds]:
     """The sources' and the targets' clouds."""
+    if isinstance(batch, tuple) and len(batch) == 2 and isinstance(batch[0], Clouds):
+        return batch[0], batch[1]
     counts, batches = (tuple(value) if isinstance(value, (tuple, list)) else (value,) for value in (num_nodes, batch))
-    if isinstance(batches[0], Clouds):
-        return batches[0], batches[1]
     if len(counts) not in (1, 2) or len(batches) not in (1, 2):
         raise ValueError("`num_nodes` and `batch` must each be one value or a (sources, targets) pair")
     sources = targets = Clouds(batches[0], check_count("num_nodes", counts[0], 0), device)

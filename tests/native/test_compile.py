@@ -80,7 +80,7 @@ def test_opcheck(extras):
     out, edge_out, weights = (tensor.detach() for tensor in operators.graph_attention(*forward))
     saved = [None if tensor is None else tensor.detach() for tensor in (query, key, value, edge_query, edge_attr, keep)]
     calls = {
-        "checked_edges": (edges, 9, 9, *[batch if extras else None] * 2),
+        "prepared_edges": (edges, 9, 9, *[batch if extras else None] * 2),
         "grouped_edges": (edges, int(extras), 9),
         "graph_attention": forward,
         "graph_attention_backward": (

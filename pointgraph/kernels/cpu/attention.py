@@ -4,6 +4,7 @@ Per-edge tensors stay in the caller's edge order and are reached through `edge_i
 a fixed order of summation, so results do not depend on the number of threads.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from pointgraph.kernels import Adjacency
+from pointgraph.kernels.cpu import threads
 from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows
 from pointgraph.kernels.cpu.simd import exp, full, load, prefetch, repeat, store, sum_runs, sum_tiles, tile, where
 
 _REGISTER_BUDGET = 128  # Channels handled at once: more would spill out of the registers.
-_WORK_PER_TASK = 2**21  # Edges x channels.
+_LEAST_WORK, _USUAL_WORK = 2**17, 2**21  # Of a task, in edges x channels.
 _LOOKAHEAD = 16  # Edges between asking for a row and using it.
 
 
@@ -39,13 +41,15 @@ def _forward(
                 edge_q = load(edge_query, row, head * features, edge_width) * scale
             top = full(weights, heads, lowest)  # Finite, so that a row of -inf gives zeros and not NaN.
             for i in range(count):
-                prefetch(key, neighbor[min(first + i + _LOOKAHEAD, last_slot)], column, width)
-                prefetch(value, neighbor[first + i], column, width)
-                logit = sum_runs(q * load(key, neighbor[first + i], column, width), heads)
+                prefetch(key, neighbor[np.uint64(min(first + i + _LOOKAHEAD, last_slot))], column, width)
+                prefetch(value, neighbor[np.uint64(first + i)], column, width)
+                logit = sum_runs(q * load(key, neighbor[np.uint64(first + i)], column, width), heads)
                 if edge_attr is not None:
-                    logit += sum_runs(edge_q * tile(load(edge_attr, edge_id[first + i], 0, features), heads), heads)
+                    logit += sum_runs(
+                        edge_q * tile(load(edge_attr, edge_id[np.uint64(first + i)], 0, features), heads), heads
+                    )
                 if len(bias):
-                    logit += load(bias, edge_id[first + i], head, heads)
+                    logit += load(bias, edge_id[np.uint64(first + i)], head, heads)
                 store(scratch, 0, i * heads, logit)
                 top = where(logit > top, logit, top)
 
@@ -61,13 +65,13 @@ def _forward(
             mixed = full(weights, width, 0)
             edge_mixed = full(weights, edge_width, 0)
             for i in range(count):
-                edge = edge_id[first + i]
+                edge = edge_id[np.uint64(first + i)]
                 weight = load(scratch, 0, i * heads, heads) * inverse
                 if len(weights):
                     store(weights, edge, head, weight)
                 if len(keep):
                     weight *= load(keep, edge, head, heads)
-                mixed += repeat(weight, size) * load(value, neighbor[first + i], column, width)
+                mixed += repeat(weight, size) * load(value, neighbor[np.uint64(first + i)], column, width)
                 if edge_attr is not None:
                     edge_mixed += repeat(weight, features) * tile(load(edge_attr, edge, 0, features), heads)
             store(out, row, column, mixed)
@@ -92,10 +96,10 @@ def _backward_by_target(
                 edge_q = load(edge_query, row, head * features, edge_width) * scale
             mean = full(weights, heads, 0)
             for slot in range(ptr[row], ptr[row + 1]):
-                prefetch(value, neighbor[min(slot + _LOOKAHEAD, last_slot)], column, width)
-                prefetch(key, neighbor[slot], column, width)
-                edge = edge_id[slot]
-                grad = sum_runs(upstream * load(value, neighbor[slot], column, width), heads)
+                prefetch(value, neighbor[np.uint64(min(slot + _LOOKAHEAD, last_slot))], column, width)
+                prefetch(key, neighbor[np.uint64(slot)], column, width)
+                edge = edge_id[np.uint64(slot)]
+                grad = sum_runs(upstream * load(value, neighbor[np.uint64(slot)], column, width), heads)
                 if edge_attr is not None:
                     grad += sum_runs(edge_upstream * tile(load(edge_attr, edge, 0, features), heads), heads)
                 if len(keep):
@@ -108,11 +112,11 @@ def _backward_by_target(
             total = full(weights, width, 0)
             edge_total = full(weights, edge_width, 0)
             for slot in range(ptr[row], ptr[row + 1]):
-                edge = edge_id[slot]
+                edge = edge_id[np.uint64(slot)]
                 weight = load(weights, edge, head, heads)
                 grad = weight * (load(grad_logits, edge, head, heads) - mean)
                 store(grad_logits, edge, head, grad)
-                total += repeat(grad, size) * load(key, neighbor[slot], column, width)
+                total += repeat(grad, size) * load(key, neighbor[np.uint64(slot)], column, width)
                 if edge_attr is not None:
                     edge_total += repeat(grad, features) * tile(load(edge_attr, edge, 0, features), heads)
                     if len(grad_edge_attr):
@@ -139,11 +143,11 @@ def _backward_by_source(
             value_total = full(weights, width, 0)
             for slot in range(ptr[row], ptr[row + 1]):
                 ahead = min(slot + _LOOKAHEAD, last_slot)
-                prefetch(query, neighbor[ahead], column, width)
-                prefetch(grad_out, neighbor[ahead], column, width)
-                prefetch(weights, edge_id[ahead], head, heads)
-                prefetch(grad_logits, edge_id[ahead], head, heads)
-                edge, target = edge_id[slot], neighbor[slot]
+                prefetch(query, neighbor[np.uint64(ahead)], column, width)
+                prefetch(grad_out, neighbor[np.uint64(ahead)], column, width)
+                prefetch(weights, edge_id[np.uint64(ahead)], head, heads)
+                prefetch(grad_logits, edge_id[np.uint64(ahead)], head, heads)
+                edge, target = edge_id[np.uint64(slot)], neighbor[np.uint64(slot)]
                 weight = load(weights, edge, head, heads)
                 if len(keep):
                     weight *= load(keep, edge, head, heads)
@@ -153,38 +157,40 @@ def _backward_by_source(
             store(grad_value, row, column, value_total)
 
 
-def _per_edge(tensor: Tensor | None, like: Tensor) -> Tensor:
+def _per_edge(tensor: Tensor | None, like: np.ndarray) -> Tensor | np.ndarray:
     """An absent tensor becomes an empty one, so that one compiled kernel serves with and without it."""
     return like[:0] if tensor is None else tensor.contiguous()
 
 
-def _shape_constants(query: Tensor, edge_attr: Tensor | None) -> list[Const]:
-    """Heads handled at once, then a head's and their joint width in channels and in edge features."""
-    _, num_heads, size = query.shape
-    features = 1 if edge_attr is None else edge_attr.shape[1]
+@cache
+def _shape_constants(num_heads: int, size: int, features: int) -> tuple[Const, ...]:
+    """Heads handled at once; a head's and their joint width, in channels and in edge features; edges in one `exp`."""
     most = max(_REGISTER_BUDGET // max(size, features), 1)
     heads = next(count for count in range(min(most, 16), 0, -1) if num_heads % count == 0)
-    return [Const(count) for count in (heads, size, heads * size, features, heads * features)]
+    pack = 1 << (16 // heads).bit_length() - 1
+    return tuple(map(Const, (heads, size, heads * size, features, heads * features, pack, pack * heads)))
 
 
 def _launch(kernel: Kernel, adjacency: Adjacency, channels: int, *arguments: Any) -> None:
-    rows = len(adjacency.ptr) - 1
-    grain = 1 + rows * _WORK_PER_TASK // (1 + (len(adjacency.neighbor) + rows) * channels)
-    kernel.parallel(rows, grain, *adjacency, *arguments)
+    rows = adjacency.ptr.shape[0] - 1
+    tasks = threads.count_tasks((adjacency.neighbor.shape[0] + rows) * channels, _LEAST_WORK, _USUAL_WORK)
+    kernel.parallel(rows, rows // tasks + 1, *adjacency, *arguments)
 
 
 def forward(
     by_target: Adjacency, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keep: Tensor | None,
-    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor, weights: Tensor, scale: float,
+    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor | None, weights: Tensor | None,
+    scale: float,
 ) -> None:  # fmt: skip
-    """Fill `out`, and `edge_out` and `weights` unless they are empty."""
-    constants = _shape_constants(query, edge_attr)
-    pack = 1 << (16 // constants[0]).bit_length() - 1  # Edges whose exponentials are taken together.
+    """Fill `out`, and `edge_out` and `weights` unless they are absent or empty."""
+    _, heads, size = query.shape
+    precise = torch.float64 if query.dtype is torch.float64 else torch.float32
+    shares = np.empty((0, heads), f"f{precise.itemsize}") if weights is None else weights.numpy(force=True)
     _launch(
-        _forward, by_target, query.shape[1] * query.shape[2], as_rows(query), as_rows(key), as_rows(value),
-        _per_edge(bias, weights), _per_edge(keep, weights), as_rows(edge_query), as_rows(edge_attr), as_rows(out),
-        as_rows(edge_out), weights, scale, torch.finfo(weights.dtype).min, *constants, Const(pack),
-        Const(pack * constants[0]),
+        _forward, by_target, heads * size, as_rows(query), as_rows(key), as_rows(value), _per_edge(bias, shares),
+        _per_edge(keep, shares), as_rows(edge_query), as_rows(edge_attr), as_rows(out),
+        None if edge_attr is None else as_rows(edge_out), shares, scale, torch.finfo(precise).min,
+        *_shape_constants(heads, size, 1 if edge_attr is None else edge_attr.shape[1]),
     )  # fmt: skip
 
 
@@ -195,15 +201,15 @@ def backward(
 ) -> None:  # fmt: skip
     """Fill `grads`: those of query, key, value, logits, `edge_query` and, unless it is empty, `edge_attr`."""
     grad_query, grad_key, grad_value, grad_logits, grad_edge_query, grad_edge_attr = map(as_rows, grads)
-    constants = _shape_constants(query, edge_attr)
-    channels = query.shape[1] * query.shape[2]
-    keep, upstream = _per_edge(keep, weights), as_rows(grad_out)
+    constants = _shape_constants(*query.shape[1:], 1 if edge_attr is None else edge_attr.shape[1])[:5]
+    channels, shares = query.shape[1] * query.shape[2], weights.numpy(force=True)
+    factors, upstream = _per_edge(keep, shares), as_rows(grad_out)
     _launch(
-        _backward_by_target, by_target, channels, as_rows(key), as_rows(value), keep, as_rows(edge_query),
-        as_rows(edge_attr), weights, upstream, as_rows(grad_edge_out), _per_edge(grad_weights, weights), grad_query,
+        _backward_by_target, by_target, channels, as_rows(key), as_rows(value), factors, as_rows(edge_query),
+        as_rows(edge_attr), shares, upstream, as_rows(grad_edge_out), _per_edge(grad_weights, shares), grad_query,
         grad_logits, grad_edge_query, grad_edge_attr, scale, *constants,
     )  # fmt: skip
     _launch(
-        _backward_by_source, by_source, channels, as_rows(query), keep, weights, upstream, grad_logits, grad_key,
+        _backward_by_source, by_source, channels, as_rows(query), factors, shares, upstream, grad_logits, grad_key,
         grad_value, scale, *constants[:3],
     )  # fmt: skip

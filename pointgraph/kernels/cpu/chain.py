@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numba import carray
 from torch import Tensor
 
@@ -104,8 +105,8 @@ def _forward(start: int, stop: int, chain: Any, ends: Any, width: int) -> None:
     """`ends` holds the addresses of the residual, the input and each piece of the output."""
     _, widest = _layout(chain, width)
     scratch = aligned_empty(3 * widest, TILE, np.float32)
-    scratch.fill(0)
     source, out, memo = scratch[:widest], scratch[widest : 2 * widest], scratch[2 * widest :]
+    source[:width].fill(0)  # Spare lanes are never written out, but leftover subnormal numbers would be slow.
     for first in range(start, stop, TILE):
         used = min(TILE, stop - first)
         _read(ends[1:2], width, first, used, source)
@@ -205,36 +206,35 @@ def _collect(chain: Any, grads: Any, sums: Any, places: Any) -> None:
             store(bias, channel, 0, sum_runs(load(totals, channel, totals.shape[1] - TILE, TILE), 1))
 
 
-def _contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
-    """The list must outlive the kernel that reads its addresses."""
-    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
+def _addresses(tensors: Sequence[Tensor | None], copies: list[Tensor]) -> list[int]:
+    """Strided tensors are copied. The caller keeps `copies` until its kernel is done."""
+    addresses = []
+    for tensor in tensors:
+        if tensor is not None and not (tensor.is_contiguous() and tensor.data_ptr()):  # Autograd's zeros have none.
+            copies.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
+        addresses.append(0 if tensor is None else tensor.data_ptr())
+    return addresses
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def _table(steps: Sequence[Any], tensors: Sequence[Tensor | None]) -> np.ndarray:
-    addresses = iter(_addresses(tensors))
-    rows = [
-        (KINDS[step.kind], step.inputs, step.outputs, step.number, next(addresses), next(addresses)) for step in steps
-    ]
-    return np.array(rows, _STEP)
+def _table(steps: Sequence[Any], addresses: list[int]) -> np.ndarray:
+    pairs = zip(steps, addresses[::2], addresses[1::2], strict=True)
+    return np.array([(KINDS[step.kind], step.inputs, step.outputs, step.number, *pair) for step, *pair in pairs], _STEP)
 
 
 def _grain(steps: Sequence[Any], rows: int, passes: int, most_tasks: int) -> int:
-    """Whole tiles for each task. The threads get equally many tasks."""
-    count, work = threads.available(), passes * rows * sum([step.work + 8 * step.outputs for step in steps])
-    tasks = min(count * max(min(work // _USUAL_WORK, most_tasks) // count, 1), work // _LEAST_WORK + 1)
-    return -(-rows // (tasks * TILE)) * TILE
+    """Whole tiles for each task."""
+    work = passes * rows * sum([step.work + 8 * step.outputs for step in steps])
+    return -(-rows // (threads.count_tasks(work, _LEAST_WORK, max(_USUAL_WORK, work // most_tasks)) * TILE)) * TILE
 
 
 def forward(
     steps: Sequence[Any], tensors: Sequence[Tensor | None], x: Tensor, residual: Tensor | None, outs: Sequence[Tensor]
 ) -> None:
     """Fill `outs`, side by side, with `residual + steps(x)`. `tensors` are each step's weight and bias."""
-    (rows, width), tensors, ends = x.shape, _contiguous(tensors), [*_contiguous([residual, x]), *outs]
-    _forward.parallel(rows, _grain(steps, rows, 1, rows), _table(steps, tensors), np.array(_addresses(ends)), width)
+    copies: list[Tensor] = []
+    (rows, width), addresses = x.shape, _addresses([*tensors, residual, x, *outs], copies)
+    chain, ends = _table(steps, addresses[: len(tensors)]), np.array(addresses[len(tensors) :])
+    _forward.parallel(rows, _grain(steps, rows, 1, rows), chain, ends, width)
 
 
 def backward(
@@ -242,11 +242,12 @@ def backward(
     grad_x: Tensor, grads: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     """Fill `grad_x`, and those of `grads`, one for each of `tensors`, that are not `None`."""
-    upstream = [grad if grad.data_ptr() else grad.clone() for grad in upstream]  # Autograd's zeros may have no memory.
-    (rows, width), tensors, (x, *upstream) = x.shape, _contiguous(tensors), _contiguous([x, *upstream])
-    chain, targets = _table(steps, tensors), np.array(_addresses(grads)).reshape(-1, 2)
+    copies: list[Tensor] = []
+    (rows, width), chain = x.shape, _table(steps, _addresses(tensors, copies))
+    targets = np.array(_addresses(grads, copies)).reshape(-1, 2)
     grain, places = _grain(steps, rows, 3, _MAX_SUMS), np.empty(len(chain) + 1, np.int64)
     sums = grad_x.new_empty(-(-rows // grain), _sum_places(chain, places)).numpy()
-    ends = np.array(_addresses([upstream[0] if adds_input else None, x, grad_x, *upstream]))
+    ends = np.array(_addresses([None, x, grad_x, *upstream], copies))
+    ends[0] = ends[3] if adds_input else 0
     _backward.parallel(rows, grain, chain, ends, width, targets, sums, places, grain)
     _collect(chain, targets, sums, places)

@@ -10,43 +10,45 @@ from pointgraph.kernels import Adjacency
 from pointgraph.kernels.cpu.jit import Kernel
 from pointgraph.kernels.cpu.memory import empty
 
-_EDGES_PER_TASK = 2**17
+_EDGES_PER_TASK = 2**14
+_BAD, _UNSORTED = range(2)
 
 
 @Kernel
 def _narrow(
-    start: int, stop: int, edge_index: Any, num_sources: int, num_targets: int, source_batch: Any, target_batch: Any,
-    edges: Any, faults: Any,
+    start: int, stop: int, edge_index: Any, num_sources: int, source_batch: Any, target_batch: Any, edges: Any,
+    ptr: Any, edge_id: Any, findings: Any,
 ) -> None:  # fmt: skip
-    span = range(np.uint64(start), np.uint64(stop))
+    """Check and copy the edges. If they turn out sorted by target, as searches leave them, they are grouped too."""
+    span, num_targets = range(np.uint64(start), np.uint64(stop)), len(ptr) - 1
     bad: Any = False
     for edge in span:  # Read as unsigned, a negative index is out of range too.
         source, target = np.uint64(np.int64(edge_index[0, edge])), np.uint64(np.int64(edge_index[1, edge]))
         bad |= (source >= np.uint64(num_sources)) | (target >= np.uint64(num_targets))
-        edges[0, edge], edges[1, edge] = source, target
+        edges[0, edge], edges[1, edge], edge_id[edge] = source, target, edge
     if source_batch is not None and not bad:
         for edge in span:
             bad |= source_batch[np.uint32(edges[0, edge])] != target_batch[np.uint32(edges[1, edge])]
-    if bad:
-        faults[0] = True
+    node: Any = max(np.int64(edge_index[1, start - 1]), -1) if start else -1  # Another task checks that edge.
+    unsorted = edges[1, start] < node
+    for edge in range(np.uint64(start + 1), np.uint64(stop)):
+        unsorted |= edges[1, edge] < edges[1, edge - np.uint64(1)]
+    if bad or unsorted:
+        findings[_BAD if bad else _UNSORTED] = True
+        return
+    for edge in span:
+        while node < edges[1, edge]:
+            node += 1
+            ptr[node] = edge
+    if stop == len(edge_id):
+        ptr[node + 1 :].fill(stop)
 
 
 @Kernel
-def _group(owner: Any, other: Any, ptr: Any, neighbor: Any, edge_id: Any) -> None:
-    """A stable counting sort, skipped if `owner` is sorted already, as searches leave it."""
-    count = np.uint64(len(owner))
-    unsorted = False
-    for edge in range(np.uint64(1), count):
-        unsorted |= owner[edge] < owner[edge - np.uint64(1)]
-    ptr[:] = 0
-    if not unsorted:
-        for edge in range(count):
-            ptr[np.uint32(owner[edge] + 1)] = edge + np.uint64(1)
-        for node in range(1, len(ptr)):
-            ptr[node] = max(ptr[node], ptr[node - 1])
-        for edge in range(count):
-            neighbor[edge], edge_id[edge] = other[edge], edge
-        return
+def _group(edges: Any, side: int, ptr: Any, neighbor: Any, edge_id: Any) -> None:
+    """A stable counting sort."""
+    owner, other, count = edges[side], edges[1 - side], np.uint64(edges.shape[1])
+    ptr.fill(0)
     for edge in range(count):
         ptr[np.uint32(owner[edge] + 1)] += 1
     total = 0
@@ -58,21 +60,25 @@ def _group(owner: Any, other: Any, ptr: Any, neighbor: Any, edge_id: Any) -> Non
         neighbor[slot], edge_id[slot] = other[edge], edge
 
 
-def narrow(
+def prepare(
     edge_index: Tensor, num_sources: int, num_targets: int, source_batch: Tensor | None, target_batch: Tensor | None
-) -> Tensor | None:
-    """An int32 copy of `edge_index`, or `None` if an edge is out of range or joins two clouds."""
-    edges = empty((2, edge_index.shape[1]), torch.int32)
-    faults = np.zeros(1, np.bool_)
+) -> tuple[Tensor, Adjacency] | None:
+    """An int32 copy of `edge_index` and its grouping by target; `None` if an edge is out of range or joins clouds."""
+    count, findings = edge_index.shape[1], np.zeros(2, np.bool_)
+    edges, ptr, edge_id = [empty(shape, torch.int32) for shape in ((2, count), (num_targets + 1,), (count,))]
     _narrow.parallel(
-        edges.shape[1], _EDGES_PER_TASK, edge_index, num_sources, num_targets, source_batch, target_batch, edges, faults
+        count, _EDGES_PER_TASK, edge_index, num_sources, source_batch, target_batch, edges, ptr, edge_id, findings
     )
-    return None if faults[0] else edges
+    if findings[_BAD]:
+        return None
+    if count and not findings[_UNSORTED]:
+        return edges, Adjacency(ptr, edges[0], edge_id)
+    _group(edges, 1, *(adjacency := Adjacency(ptr, empty((count,), torch.int32), edge_id)))
+    return edges, adjacency
 
 
 def group(edges: Tensor, side: int, num_nodes: int) -> Adjacency:
     """Checked int32 `edges`, grouped by the node in row `side`."""
-    ends = edges.numpy()
-    adjacency = Adjacency(*(empty((size,), torch.int32) for size in (num_nodes + 1, ends.shape[1], ends.shape[1])))
-    _group(ends[side], ends[1 - side], *adjacency)
+    adjacency = Adjacency(*[empty((size,), torch.int32) for size in (num_nodes + 1, edges.shape[1], edges.shape[1])])
+    _group(edges, side, *adjacency)
     return adjacency

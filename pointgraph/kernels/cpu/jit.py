@@ -32,6 +32,7 @@ helper = numba.njit(error_model="numpy", forceinline=True, no_cfunc_wrapper=True
 routine = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapper=True)
 """Like `helper`, for a long function that is called from several places."""
 
+_PLAIN_TYPES = frozenset([int, float, bool, type(None)])
 _TASKS_BETWEEN_SIGNALS = 64  # For each thread. Ctrl-C is noticed only in Python.
 
 
@@ -49,7 +50,7 @@ def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
     if tensor is None:
         return None
     array = _as_array(tensor)
-    array = array.reshape(len(array), math.prod(array.shape[1:]))
+    array = array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
     return array if array.strides[1] == array.itemsize else np.ascontiguousarray(array)
 
 
@@ -105,7 +106,8 @@ class Kernel:
         """Run `kernel(start, stop, *arguments)` over `range(size)`, `grain` items at a time, on all threads."""
         if not size:
             return
-        code, (_, _, *values) = self._bind((0, 0, *arguments))
+        code, values = self._bind((0, 0, *arguments))
+        del values[:2]
         if size <= grain or (count := threads.available()) == 1:
             for start in range(0, size, grain):
                 code.run(start, min(start + grain, size), *values)
@@ -117,13 +119,15 @@ class Kernel:
 
     def _bind(self, arguments: tuple[Any, ...]) -> tuple[_Code, list[Any]]:
         """The machine code for these arguments, and the arguments as it takes them."""
-        values = [_as_array(value) if isinstance(value, torch.Tensor) else value for value in arguments]
-        key = tuple(
-            [
-                (value.dtype, value.ndim, value.flags.c_contiguous) if (kind := type(value)) is np.ndarray
-                else value if kind is Const else kind
-                for value in values
-            ]
-        )  # fmt: skip
-        code = self._codes.get(key)
-        return code or self._codes.setdefault(key, _Code(self._function, tuple(map(_numba_type, values)))), values
+        values = [*arguments]
+        key: list[Any] = [*map(type, arguments)]
+        for index, kind in enumerate(key):
+            if kind is Const:
+                key[index] = values[index]
+            elif kind not in _PLAIN_TYPES:
+                if kind is not np.ndarray:
+                    values[index] = _as_array(values[index])
+                array = values[index]
+                key[index] = array.dtype, array.ndim, array.flags.c_contiguous
+        code = self._codes.get(signature := tuple(key))
+        return code or self._codes.setdefault(signature, _Code(self._function, tuple(map(_numba_type, values)))), values

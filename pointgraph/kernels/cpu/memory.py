@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE_THRESHOLD = 2**22
-_CACHE_LINE = 64
+_HUGE_PAGE = 2**21
+_CPU = torch.device("cpu")
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -18,8 +19,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """
     num_bytes = math.prod(shape) * dtype.itemsize
     if num_bytes < _HUGE_PAGE_THRESHOLD:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    block = np.empty(num_bytes + _CACHE_LINE, np.uint8)
-    start = -block.ctypes.data % _CACHE_LINE
+        return torch.empty(*shape, dtype=dtype, device=_CPU)
+    block = np.empty(num_bytes + _HUGE_PAGE, np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE
     storage = torch.from_numpy(block[start : start + num_bytes]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage).resize_(shape)

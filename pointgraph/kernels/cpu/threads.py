@@ -41,6 +41,12 @@ def available() -> int:
     return torch.get_num_threads() if os.getpid() == _POOL_OWNER else 1
 
 
+def count_tasks(work: int, least: int, usual: int) -> int:
+    """How many tasks to cut `work` into: equally many for each thread, unless they would be smaller than `least`."""
+    count = available()
+    return min(count * max(work // (usual * count), 1), work // least + 1)
+
+
 def map_on_threads(function: Callable[[Item], Any], items: list[Item]) -> list[Any]:
     """`function` of each item, for Python code that spends its time outside the interpreter's lock."""
     results: list[Any] = [None] * len(items)

@@ -226,12 +226,14 @@ def _run(kernel: Any, adjacency: Adjacency, query: Tensor, edge_attr: Tensor | N
 
 def forward(
     by_target: Adjacency, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keep: Tensor | None,
-    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor, weights: Tensor, scale: float,
+    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor | None, weights: Tensor | None,
+    scale: float,
 ) -> None:  # fmt: skip
-    """Fill `out`, and `edge_out` and `weights` unless they are empty."""
+    """Fill `out`, and `edge_out` and `weights` unless they are absent or empty."""
     _run(
         _forward, by_target, query, edge_attr, *_strided(query), *_strided(key), *_strided(value),
-        *_packed(bias, keep, edge_query, edge_attr), out, edge_out, weights if len(weights) else None, scale,
+        *_packed(bias, keep, edge_query, edge_attr), out, out if edge_out is None else edge_out,
+        weights if weights is not None and len(weights) else None, scale,
     )  # fmt: skip
 
 

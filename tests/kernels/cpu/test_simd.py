@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import torch
 
 from pointgraph.kernels.cpu.jit import Kernel

@@ -7,6 +7,8 @@ the points.
 import torch
 from torch import Tensor
 
+from pointgraph.layers.chain import Affine, apply_chain
+
 
 def _by_head(weight: Tensor, heads: int) -> Tensor:
     """`(h * d, F)` as a block diagonal `(h * d, h * F)`: one matrix product is faster than h strided ones."""
@@ -17,9 +19,11 @@ def _by_head(weight: Tensor, heads: int) -> Tensor:
 def edge_queries(query: Tensor, weight: Tensor) -> Tensor:
     """`(N, h, F)`: what each head's query asks of an edge's features, given the `(h * d, F)` key weights."""
     heads = query.shape[1]
-    return (query.flatten(1) @ _by_head(weight, heads)).unflatten(1, (heads, weight.shape[1]))
+    (asked,) = apply_chain(query.flatten(1), Affine(_by_head(weight, heads).t(), None))
+    return asked.unflatten(1, (heads, weight.shape[1]))
 
 
 def add_edge_values(out: Tensor, edge_out: Tensor, weight: Tensor) -> Tensor:
     """`(N, h, d)` `out`, plus the mixed edge features mapped through the `(h * d, F)` value weights."""
-    return torch.addmm(out.flatten(1), edge_out.flatten(1), _by_head(weight, out.shape[1]).t()).view(out.shape)
+    mapping = Affine(_by_head(weight, out.shape[1]), None)
+    return apply_chain(edge_out.flatten(1), mapping, residual=out.flatten(1))[0].view(out.shape)
