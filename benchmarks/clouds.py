@@ -36,15 +36,17 @@ def windows(size: int) -> Contest:
     return Contest(partial(ours, x, pattern), peers, NEVER_SLOWER, [x, *_trained(ours, peer)])
 
 
-def dense(kind: str, shape: tuple[int, int, int], targets: tuple = NEVER_SLOWER, masked: bool = False) -> Contest:
-    """Modules stay in eval mode, where `torch.nn` has its fused path."""
+def dense(
+    kind: str, shape: tuple[int, int, int], targets: tuple = NEVER_SLOWER, masked: bool = False, dropout: float = 0.0
+) -> Contest:
+    """Without `dropout`, modules stay in eval mode, where `torch.nn` has its fused path."""
     from torch_pointcloud import layers as pointcloud
 
     _, length, dim = shape
     heads, x = max(dim // 64, 4), torch.randn(shape, requires_grad=True)
     by_length = x.detach().transpose(0, 1).contiguous().requires_grad_()
     mask = (torch.rand(length, length) < 0.3).fill_diagonal_(False) if masked else None
-    detr = dim, heads, 4 * dim, 0.0
+    detr = dim, heads, 4 * dim, dropout
     encoder_layer = nn.TransformerEncoderLayer(*detr, norm_first=True, batch_first=True)
     ours, peers = {
         "Attention": lambda: (pg.Attention(dim, heads), {"torch_pointcloud": pointcloud.Attention(dim, heads)}),
@@ -70,9 +72,10 @@ def dense(kind: str, shape: tuple[int, int, int], targets: tuple = NEVER_SLOWER,
     }[kind]()
 
     def call(name: str, module: nn.Module) -> Callable[[], object]:
+        module.train(dropout > 0)
         if kind == "decoder layer":
-            return partial(module.eval(), by_length[:128], by_length)
-        return partial(module.eval(), by_length if (kind, name) == ("encoder layer", "torch_pointcloud") else x, mask)
+            return partial(module, by_length[:128], by_length)
+        return partial(module, by_length if (kind, name) == ("encoder layer", "torch_pointcloud") else x, mask)
 
     calls = {name: call(name, module) for name, module in peers.items()}
     return Contest(call("ours", ours), calls, targets, [x, by_length, *_trained(ours, *peers.values())])
@@ -108,5 +111,10 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
         for shape in [(2, 64, 384), (8, 512, 128)]
         for kind in _KINDS
     },
+    **{
+        f"dense encoder layer, {shape}": partial(dense, "encoder layer", shape)
+        for shape in [(4, 100, 192), (4, 256, 768)]
+    },
+    "dense encoder layer, (8, 512, 128), dropout 0.1": partial(dense, "encoder layer", (8, 512, 128), dropout=0.1),
     "dense encoder layer, (8, 512, 128), bool mask": partial(dense, "encoder layer", (8, 512, 128), masked=True),
 }

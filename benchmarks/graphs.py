@@ -37,7 +37,7 @@ def function(source: str | int, targets: tuple, eager: bool = False, heads: int 
 
 def block(
     source: str | int, targets: tuple = (2, 3), k: int = 16, heads: int = 4, size: int = 16, hubs: bool = False,
-    form: str = "edge_index", trains: bool = True, dtype: torch.dtype = torch.float32,
+    form: str = "edge_index", dtype: torch.dtype = torch.float32,
 ) -> Contest:  # fmt: skip
     dim, pos, edge_index = heads * size, points(source), graph(source, k, hubs)
     x, peer = features(source, dim, dtype=dtype), Block(ConvAttention, dim, heads).to(dtype)
@@ -49,7 +49,7 @@ def block(
         "Data": lambda: ours(data).x,
         "neighborhood": lambda: ours(x, pos=pos),
     }[form]
-    inputs = [x, *ours.parameters(), *peer.parameters()] if trains else []
+    inputs = [x, *ours.parameters(), *peer.parameters()]
     return Contest(call, {"PyG compiled": compiled(peer, x, edge_index)}, targets, inputs)
 
 
@@ -97,7 +97,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
         f"block, {name}": partial(block, name, (2.5, 4) if name in ("sweep", "room") else (2, 3))
         for name in list(SCANS)[1:]
     },
-    **{f"block, {label(count)}": partial(block, count, trains=count < 10**6) for count in (200, 2000, 20_000, 10**6)},
+    **{f"block, {label(count)}": partial(block, count) for count in (200, 2000, 20_000, 10**6)},
     **{f"block, tile 2, k = {k}": partial(block, "tile 2", k=k) for k in (8, 64)},
     **{f"block, tile 2, heads of {size}": partial(block, "tile 2", size=size) for size in (8, 24, 64)},
     "block, tile 2, hubs": partial(block, "tile 2", hubs=True),

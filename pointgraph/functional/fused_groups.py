@@ -1,5 +1,6 @@
 """Whole clouds and windows on the CPU kernel that needs no padding."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pointgraph import kernels
+from pointgraph.clouds import Clouds
 from pointgraph.functional import padded
 from pointgraph.functional.fused import kernel_dtype, kernel_refusal
 from pointgraph.functional.request import Request, Result
@@ -15,24 +17,16 @@ from pointgraph.modes import is_traced, needs_plain_backward
 from pointgraph.patterns.groups import Groups
 
 
-def plain_groups_refusal(request: Request) -> str | None:
-    """What stops a kernel that knows only the groups' bounds from serving `request`."""
-    if not isinstance(request.pattern, Groups):
-        return "it takes whole clouds and windows"
-    if request.pattern.mask is not None or request.dropout_p or request.need_weights:
-        return "it takes no dense mask or dropout, and gives no weights"
-    return None
-
-
 def refusal(request: Request) -> str | None:
     """Why this back end cannot serve `request`, if it cannot."""
-    if not request.query.is_cpu:
-        return "it runs on the CPU"
-    if request.key_bias is not None and request.key_bias.requires_grad:
-        return "it gives no gradient for a key padding mask"
-    if is_traced() and isinstance(request.pattern, Groups) and request.pattern.is_dense:
+    groups = request.pattern
+    if not isinstance(groups, Groups) or request.need_weights or not request.query.is_cpu:
+        return "it takes whole clouds and windows on the CPU, and gives no weights"
+    if any(mask is not None and mask.requires_grad for mask in (groups.mask, request.key_bias)):
+        return "it gives no gradient for a mask"
+    if is_traced() and groups.is_dense:
         return "it would break the compiled graph"
-    return plain_groups_refusal(request) or kernel_refusal(request)
+    return kernel_refusal(request)
 
 
 @torch.compiler.disable
@@ -41,38 +35,60 @@ def run(request: Request) -> Result:
     if dtype != request.query.dtype:
         query, key, value = (tensor.to(dtype) for tensor in request[:3])
         return Result(run(request._replace(query=query, key=key, value=value)).out.to(request.query.dtype))
-    return Result(_GroupAttention.apply(request, *request[:3]) if torch.is_grad_enabled() else _forward(request)[4])
+    return Result(_GroupAttention.apply(request, *request[:3]) if torch.is_grad_enabled() else _forward(request).out)
 
 
-def _forward(request: Request) -> tuple[Tensor, ...]:
-    """Query, key, value, key bias, output and softmax statistics."""
-    query, key, value, groups = request[:4]
+def _forward(request: Request) -> Any:
+    """The kernel's `Operands`, filled."""
+    (query, key, value, groups), precise = request[:4], request.precise_dtype
     assert isinstance(groups, Groups)
-    statistics = kernels.empty((query.shape[0], 2 * query.shape[1]), query, request.precise_dtype)
-    key_bias = statistics.new_empty(0) if request.key_bias is None else request.key_bias.to(statistics.dtype)
-    tensors = query, key, value, key_bias, kernels.empty(query.shape, query), statistics
-    kernels.cpu.groups.forward(groups.queries.layout, groups.keys.layout, *tensors, request.scale)
-    return tensors
+    heads, mask = query.shape[1], groups.mask
+    statistics = kernels.empty((query.shape[0], 2 * heads), query, precise)
+    key_bias = statistics.new_empty(0) if request.key_bias is None else request.key_bias.to(precise)
+    if mask is not None:
+        mask = mask.to(precise).expand(-1, -1, -1, groups.keys.longest).contiguous()
+        mask = mask.expand(groups.queries.count, heads, groups.queries.longest, -1)
+    seeds = [kernels.cpu.dropout.seeds(*rows.shape[:2]) if request.dropout_p else None for rows in (query, key)]
+    out = kernels.empty(query.shape, query)
+    operands = kernels.cpu.groups.Operands(query, key, value, key_bias, mask, *seeds, out, statistics)
+    kernels.cpu.groups.forward(groups.queries.layout, groups.keys.layout, operands, request.scale, request.dropout_p)
+    return operands
+
+
+def _in_layout(rows: Tensor, clouds: Clouds) -> Tensor:
+    """`(N, h, ...)` as `(B, h, Nmax, ...)`."""
+    empty = rows.new_zeros(clouds.count, clouds.longest, *rows.shape[1:])
+    return empty.index_put((clouds.batch, clouds.ranks), rows).transpose(1, 2)
+
+
+def _plain(groups: Groups, operands: Any, scale: float, dropout_p: float, *heads: Tensor) -> list[Tensor]:
+    """What the kernel computed, in operations that autograd can follow."""
+    query, key, value = heads
+    request = Request(query, key, value, groups, scale, key_bias=operands.key_bias if len(operands.key_bias) else None)
+    if not dropout_p:
+        with sdpa_kernel(SDPBackend.MATH):
+            return [padded.run(request).out]
+    weights = padded.run(request._replace(need_weights=True)).weights
+    assert weights is not None
+    seeds = _in_layout(operands.query_seeds, groups.queries), _in_layout(operands.key_seeds, groups.keys)
+    weights = weights * kernels.cpu.dropout.survivors(*seeds, dropout_p) * kernels.dropout_scale(dropout_p)
+    out = weights @ _in_layout(value.to(weights.dtype), groups.keys)
+    return [out[groups.queries.batch, :, groups.queries.ranks].to(value.dtype)]
 
 
 class _GroupAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *_: Tensor) -> Tensor:
-        ctx.groups, ctx.scale = request.pattern, request.scale
-        ctx.save_for_backward(*(tensors := _forward(request)))
-        return tensors[4]
+        ctx.groups, ctx.settings = request.pattern, (request.scale, request.dropout_p)
+        ctx.save_for_backward(*(operands := _forward(request)))
+        return operands.out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:
-        tensors, groups = ctx.saved_tensors, ctx.groups
+        operands, groups = kernels.cpu.groups.Operands(*ctx.saved_tensors), ctx.groups
         if needs_plain_backward(grad_out):
-            key_bias = tensors[3] if len(tensors[3]) else None
-
-            def plain(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-                with sdpa_kernel(SDPBackend.MATH):
-                    return [padded.run(Request(query, key, value, groups, ctx.scale, key_bias=key_bias)).out]
-
-            return None, *differentiable_grads(plain, tensors[:3], [grad_out])
-        grads = [kernels.empty(tensor.shape, tensor) for tensor in tensors[:3]]
-        kernels.cpu.groups.backward(groups.queries.layout, groups.keys.layout, *tensors, grad_out, grads, ctx.scale)
+            plain = partial(_plain, groups, operands, *ctx.settings)
+            return None, *differentiable_grads(plain, operands[:3], [grad_out])
+        grads = [kernels.empty(tensor.shape, tensor) for tensor in operands[:3]]
+        kernels.cpu.groups.backward(groups.queries.layout, groups.keys.layout, operands, grad_out, grads, *ctx.settings)
         return None, *grads

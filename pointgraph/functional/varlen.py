@@ -3,7 +3,6 @@
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from pointgraph.functional.fused_groups import plain_groups_refusal
 from pointgraph.functional.padded import MAX_BATCH_ROWS
 from pointgraph.functional.request import Request, Result
 from pointgraph.modes import is_exporting, is_transformed
@@ -20,10 +19,11 @@ def has_flash_attention(device: torch.device) -> bool:
 
 def refusal(request: Request) -> str | None:
     """Why this back end cannot serve `request`, if it cannot."""
-    if reason := plain_groups_refusal(request):
-        return reason
     groups, size = request.pattern, request.query.shape[2]
-    assert isinstance(groups, Groups)
+    if not isinstance(groups, Groups):
+        return "it takes whole clouds and windows"
+    if groups.mask is not None or request.dropout_p or request.need_weights:
+        return "it takes no dense mask or dropout, and gives no weights"
     if groups.is_dense:
         return "dense input has no padding to save"
     if request.query.dtype not in (torch.float16, torch.bfloat16) or request.key_bias is not None:

@@ -27,6 +27,11 @@ def empty(shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None
     return like.new_empty(shape, dtype=dtype)
 
 
+def dropout_scale(p: float) -> float:
+    """What multiplies the values that dropout keeps."""
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
 class Adjacency(NamedTuple):
     """Edges grouped by one of their ends, in int32: node `n` owns slots `ptr[n]` to `ptr[n + 1]`."""
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from pointgraph import kernels
 from pointgraph.functional import compiled_chain, rowwise, sliced_chain, steps
 from pointgraph.layers.gelu import GELU
 from pointgraph.modes import is_eager_cpu
@@ -43,13 +44,8 @@ class Dropout:
     p: float
     keep: Tensor | None = None
 
-    @property
-    def factor(self) -> float:
-        """What the kept values are multiplied by."""
-        return 1 / (1 - self.p) if self.p < 1 else 0.0
-
     def __call__(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.p) if self.keep is None else x * self.keep * self.factor
+        return F.dropout(x, self.p) if self.keep is None else x * self.keep * kernels.dropout_scale(self.p)
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -167,8 +163,9 @@ class _Chain:
         if kind is Dropout:
             keep = part.keep
             if keep is None:
-                keep = torch.empty(len(self.x), width, dtype=torch.bool, device="cpu").bernoulli_(1 - part.p)
-            return steps.Drop(width, keep, part.factor) if len(keep) == len(self.x) else None
+                dropout = kernels.cpu.dropout
+                keep = dropout.survivors(dropout.seeds(len(self.x)), dropout.seeds(width), part.p)
+            return steps.Drop(width, keep, kernels.dropout_scale(part.p)) if len(keep) == len(self.x) else None
         if kind is nn.ReLU or kind is nn.SiLU:
             return steps.ReLU(width) if kind is nn.ReLU else steps.SiLU(width)
         return next((step(width) for function, step in _FUNCTIONS if part is function), None)

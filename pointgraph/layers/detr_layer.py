@@ -51,7 +51,7 @@ class DetrLayer(nn.Module):
             out, weights = self.self_attn(query, query, query if pos_in_value else normed, context, need_weights)
         else:
             out, weights = self.multihead_attn(query, *memory, context, need_weights)
-        x = x + dropout(out)
+        (x,) = apply_chain(out, dropout, residual=x)
         return x if self.norm_first else norm(x), weights
 
     def _feed_forward_block(self, number: int, x: Tensor) -> Tensor:

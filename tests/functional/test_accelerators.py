@@ -76,7 +76,8 @@ def test_batches_are_split_at_the_row_limit(monkeypatch, device):
         "scaled_dot_product_attention",
         lambda *a, **k: rows.append(len(a[0])) or scaled_dot_product_attention(*a, **k),
     )
-    close(case(), expected)
+    with pg.attention_backend("padded"):
+        close(case(), expected)
     assert rows == [2, 1]
 
 

@@ -137,6 +137,54 @@ def test_dropout_drops_its_share_and_keeps_the_mean(backend):
     close(out[out != 0], torch.full_like(out[out != 0], 4 / 3))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("shape", [(1, 2, 70, 150), (70, 150), (2, 1, 150), (70, 1)])
+def test_dense_masks_over_several_tiles(backend, shape):
+    tensors, edge_index = heads(70, 150), all_pairs(torch.zeros(150), torch.zeros(70))
+    mask = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]).masked_fill(torch.rand(shape) < 0.3, -math.inf)
+    bias = mask.expand(1, 2, 70, 150)[0, :, edge_index[1], edge_index[0]].t()
+    with pg.attention_backend(backend):
+        out = attention(*tensors, mask)
+    same_with_gradients(out, reference.attention(*tensors, edge_index, bias)[0], tensors)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_dropout_on_whole_clouds_has_the_gradients_of_what_it_dropped(create_graph, device):
+    if device.type != "cpu":
+        pytest.skip("torch's own kernels draw by shape, so one seed does not reveal the pairs")
+    _, pos, batch = ragged([70, 0, 3, 40], shuffle=True)
+    tensors, pattern, (source, target) = heads(113), pg.Global()(pos, batch), all_pairs(batch)
+
+    def seeded(*tensors):
+        torch.manual_seed(1)
+        return attention(*tensors, pattern, dropout_p=0.3)
+
+    # With equal logits, one-hot values show which pairs were kept, eight keys at a time.
+    blank, one_hot = torch.zeros(113, 2, 8), torch.eye(113, 120)[:, None].expand(-1, 2, -1)
+    kept = torch.cat([seeded(blank, blank, part) for part in one_hot.split(8, 2)], 2)[target, :, source] > 0
+    weights = reference.attention(*tensors, torch.stack([source, target]))[1] * kept / 0.7
+    expected = blank.double().index_add(0, target, weights[:, :, None] * tensors[2][source])
+    close(out := seeded(*tensors), expected)
+    grads = [torch.autograd.grad(each.sin().sum(), tensors, create_graph=create_graph) for each in (out, expected)]
+    close(*map(torch.stack, grads))
+
+
+def test_dropped_pairs_are_independent():
+    blank, one_hot = torch.zeros(4000, 2, 8), torch.eye(8)[:, None].expand(-1, 2, -1)
+    kept = (attention(blank.repeat(10, 1, 1), blank[:8], one_hot, None, dropout_p=0.5) > 0).flatten(1) * 2.0 - 1
+    close(kept.mean(0), torch.zeros(16), 0.025)  # Five standard errors, here and below.
+    close(kept.t() @ kept / len(kept), torch.eye(16), 0.025)
+    rectangles = kept[1:, 1:] * kept[:-1, 1:] * kept[1:, :-1] * kept[:-1, :-1]
+    close(rectangles.mean(0), torch.zeros(15), 0.025)
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_dropping_everything_gives_zeros(graph):
+    tensors = heads(9)
+    out = attention(*tensors, all_pairs(torch.zeros(9)) if graph else None, dropout_p=1.0)
+    assert not any(tensor.any() for tensor in (out, *torch.autograd.grad(out.sum(), tensors)))
+
+
 @pytest.mark.parametrize("graph", [True, False])
 def test_strided_and_shared_inputs(graph):
     packed = torch.randn(8, 2, 30, requires_grad=True)

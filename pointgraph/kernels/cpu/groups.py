@@ -4,20 +4,39 @@ A tile of queries lies across the vector lanes while blocks of keys stream past,
 reduction across lanes. Each output has one writer and a fixed order of summation.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pointgraph.clouds import Layout
+from pointgraph.kernels import dropout_scale
 from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
-from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, where
+from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, uniform, where
 
 _KEY_BLOCK = 64
 _QUERIES_PER_ITEM = 512
 _LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
+
+
+class Operands(NamedTuple):
+    """The tensors of one call, all of which backward needs."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    key_bias: Tensor
+    """`(S,)`, or empty for none."""
+    mask: Tensor | None
+    """`(B, h, T, S)` in the padded layout."""
+    query_seeds: Tensor | None
+    """`(N, h)` for `dropout`, like `key_seeds`."""
+    key_seeds: Tensor | None
+    out: Tensor
+    statistics: Tensor
+    """`(N, 2 h)`: each softmax's largest logit and reciprocal sum."""
 
 
 @helper
@@ -46,6 +65,27 @@ def _logits(
     if len(bias):
         for j in range(count):
             store(out, j, 0, load(out, j, 0, zeros) + bias[_row(order, first + j)])
+
+
+@helper
+def _add_mask(mask: Any, used: Any, count: Any, bias: Any, order: Any, first: Any, scratch: Any, logits: Any) -> None:
+    transpose(mask, used, count, scratch)
+    for j in range(count):
+        if not len(bias) or bias[_row(order, first + j)] != -np.inf:  # Padding stays shut whatever the mask holds.
+            store(logits, j, 0, load(logits, j, 0, LANES) + load(scratch, j, 0, LANES))
+
+
+@helper
+def _gather_seeds(seeds: Any, order: Any, first: Any, count: Any, head: Any, scratch: Any) -> Any:
+    for i in range(count):
+        scratch[0, i] = seeds[_row(order, first + i), head]
+    return load(scratch, 0, 0, LANES)
+
+
+@helper
+def _dropout_factors(query_seeds: Any, key_seed: Any, p: Any, kept_scale: Any, zeros: Any) -> Any:
+    """The same pairs as `dropout.survivors` drops."""
+    return where(uniform(query_seeds, key_seed, zeros) < np.float32(p), 0, zeros + kept_scale)
 
 
 @Kernel
@@ -79,14 +119,16 @@ def _most_keys(items: Any, first: Any, last: Any, key_ptr: Any) -> Any:
 
 @Kernel
 def _forward(
-    task: int, _: int, items: Any, cuts: Any, query_order: Any, key_ptr: Any, key_order: Any, query: Any, key: Any,
-    value: Any, bias: Any, out: Any, statistics: Any, scale: float, lowest: float, size: Any, padded: Any,
+    task: int, _: int, items: Any, cuts: Any, query_ptr: Any, query_order: Any, key_ptr: Any, key_order: Any,
+    query: Any, key: Any, value: Any, bias: Any, mask: Any, query_seeds: Any, key_seeds: Any, out: Any, statistics: Any,
+    scale: float, dropout_p: float, kept_scale: float, lowest: float, size: Any, padded: Any,
 ) -> None:  # fmt: skip
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
     rows, weights = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
     tile, mixed = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(padded, LANES, statistics)
     zeros, head_zeros = full(statistics, LANES, 0), full(statistics, size, 0)
+    mask_tile, seed_tile = _aligned_zeros(_KEY_BLOCK, LANES, statistics), np.zeros((1, LANES), np.int32)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
         first_key, num_keys = key_ptr[group], key_ptr[group + 1] - key_ptr[group]
@@ -94,6 +136,8 @@ def _forward(
         _gather(value, key_order, first_key, num_keys, head * size, head_zeros, values)
         for first in range(items[item, 2], items[item, 3], LANES):
             used = min(LANES, items[item, 3] - first)
+            if query_seeds is not None:
+                seeds = _gather_seeds(query_seeds, query_order, first, used, head, seed_tile)
             _gather(query, query_order, first, used, head * size, head_zeros, rows)
             transpose(rows, used, size, tile)
             for channel in range(size):
@@ -103,6 +147,9 @@ def _forward(
             for block in range(0, num_keys, _KEY_BLOCK):
                 count = min(_KEY_BLOCK, num_keys - block)
                 _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
+                if mask is not None:
+                    corner = mask[group, head, first - query_ptr[group] :, block:]
+                    _add_mask(corner, used, count, bias, key_order, first_key + block, mask_tile, weights)
                 previous = top
                 for j in range(count):
                     logit = load(weights, j, 0, zeros)
@@ -110,8 +157,11 @@ def _forward(
                 shrink, added = exp(previous - top), zeros
                 for j in range(count):
                     weight = exp(load(weights, j, 0, zeros) - top)
-                    store(weights, j, 0, weight)
                     added += weight
+                    if query_seeds is not None:
+                        seed = key_seeds[_row(key_order, first_key + block + j), head]
+                        weight *= _dropout_factors(seeds, seed, dropout_p, kept_scale, zeros)
+                    store(weights, j, 0, weight)
                 total = total * shrink + added
                 for channel in range(size):
                     store(mixed, channel, 0, load(mixed, channel, 0, zeros) * shrink)
@@ -130,9 +180,10 @@ def _forward(
 
 @Kernel
 def _backward(
-    task: int, _: int, items: Any, cuts: Any, query_order: Any, key_ptr: Any, key_order: Any, query: Any, key: Any,
-    value: Any, bias: Any, out: Any, statistics: Any, grad_out: Any, grad_query: Any, grad_key: Any, grad_value: Any,
-    scale: float, size: Any, padded: Any, piece: Any,
+    task: int, _: int, items: Any, cuts: Any, query_ptr: Any, query_order: Any, key_ptr: Any, key_order: Any,
+    query: Any, key: Any, value: Any, bias: Any, mask: Any, query_seeds: Any, key_seeds: Any, out: Any, statistics: Any,
+    grad_out: Any, grad_query: Any, grad_key: Any, grad_value: Any, scale: float, dropout_p: float,
+    kept_scale: float, size: Any, padded: Any, piece: Any,
 ) -> None:  # fmt: skip
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
@@ -142,6 +193,7 @@ def _backward(
     weights, grads = _aligned_zeros(_KEY_BLOCK, LANES, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
     grad_tile, by_query = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(3, LANES, statistics)
     zeros, head_zeros, piece_zeros = full(statistics, LANES, 0), full(statistics, size, 0), full(statistics, piece, 0)
+    mask_tile, seed_tile = _aligned_zeros(_KEY_BLOCK, LANES, statistics), np.zeros((1, LANES), np.int32)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
         column, first_key, num_keys = head * size, key_ptr[group], key_ptr[group + 1] - key_ptr[group]
@@ -152,6 +204,8 @@ def _backward(
             store(grad_values, j, 0, head_zeros)
         for first in range(items[item, 2], items[item, 3], LANES):
             used = min(LANES, items[item, 3] - first)
+            if query_seeds is not None:
+                seeds = _gather_seeds(query_seeds, query_order, first, used, head, seed_tile)
             _gather(query, query_order, first, used, column, head_zeros, queries)
             _gather(grad_out, query_order, first, used, column, head_zeros, upstream)
             transpose(queries, used, size, tile)
@@ -167,11 +221,19 @@ def _backward(
             for block in range(0, num_keys, _KEY_BLOCK):
                 count = min(_KEY_BLOCK, num_keys - block)
                 _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
+                if mask is not None:
+                    corner = mask[group, head, first - query_ptr[group] :, block:]
+                    _add_mask(corner, used, count, bias, key_order, first_key + block, mask_tile, weights)
                 multiply(zeros, values[block:], count, size, upstream_tile, 0, grads, False)
                 for j in range(count):
                     weight = exp(load(weights, j, 0, zeros) - top) * inverse
-                    store(weights, j, 0, weight)
-                    store(grads, j, 0, weight * (load(grads, j, 0, zeros) - mean))
+                    kept, grad = weight, load(grads, j, 0, zeros)
+                    if query_seeds is not None:
+                        seed = key_seeds[_row(key_order, first_key + block + j), head]
+                        factor = _dropout_factors(seeds, seed, dropout_p, kept_scale, zeros)
+                        kept, grad = kept * factor, grad * factor
+                    store(weights, j, 0, kept)
+                    store(grads, j, 0, weight * (grad - mean))
                 multiply(zeros, keys[block:].T, size, count, grads, 0, grad_tile, True)
                 for channel in range(0, size, piece):
                     multiply(piece_zeros, weights, count, used, upstream, channel, grad_values[block:], True)
@@ -193,7 +255,7 @@ def _launch(
     items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
     tasks = _plan(queries.ptr, keys.ptr, heads, size, span, torch.get_num_threads(), items, cuts)
     query_order, key_order = (cuts[:0] if side.order is None else side.order for side in (queries, keys))
-    kernel.parallel(tasks, 1, items, cuts, query_order, keys.ptr, key_order, *arguments)
+    kernel.parallel(tasks, 1, items, cuts, queries.ptr, query_order, keys.ptr, key_order, *arguments)
 
 
 def _widths(size: int) -> tuple[Const, Const, Const]:
@@ -202,23 +264,24 @@ def _widths(size: int) -> tuple[Const, Const, Const]:
     return Const(size), Const(-(-size // piece) * piece), Const(piece)
 
 
-def forward(
-    queries: Layout, keys: Layout, query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor, out: Tensor,
-    statistics: Tensor, scale: float,
-) -> None:  # fmt: skip
-    """Fill `out`, and `(N, 2 h)` `statistics` for `backward`. An empty `key_bias` means none."""
-    _launch(
-        _forward, _QUERIES_PER_ITEM, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias,
-        as_rows(out), statistics, scale, torch.finfo(statistics.dtype).min, *_widths(query.shape[2])[:2],
-    )  # fmt: skip
+def _arguments(operands: Operands) -> tuple[Any, ...]:
+    query, key, value, key_bias, mask, query_seeds, key_seeds, out, statistics = operands
+    mask = mask if mask is None or mask.stride(3) == 1 else mask.contiguous()
+    return *map(as_rows, (query, key, value)), key_bias, mask, query_seeds, key_seeds, as_rows(out), statistics
+
+
+def forward(queries: Layout, keys: Layout, operands: Operands, scale: float, dropout_p: float) -> None:
+    """Fill the operands' `out` and `statistics`."""
+    shape, lowest = operands.query.shape, torch.finfo(operands.statistics.dtype).min
+    arguments = *_arguments(operands), scale, dropout_p, dropout_scale(dropout_p), lowest, *_widths(shape[2])[:2]
+    _launch(_forward, _QUERIES_PER_ITEM, queries, keys, shape, *arguments)
 
 
 def backward(
-    queries: Layout, keys: Layout, query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor, out: Tensor,
-    statistics: Tensor, grad_out: Tensor, grads: list[Tensor], scale: float,
+    queries: Layout, keys: Layout, operands: Operands, grad_out: Tensor, grads: list[Tensor], scale: float,
+    dropout_p: float,
 ) -> None:  # fmt: skip
     """Fill `grads`: those of query, key and value. One item takes all of a group's queries, so it owns the keys."""
-    _launch(
-        _backward, len(query) + 1, queries, keys, query.shape, *map(as_rows, (query, key, value)), key_bias,
-        as_rows(out), statistics, as_rows(grad_out), *map(as_rows, grads), scale, *_widths(query.shape[2]),
-    )  # fmt: skip
+    shape = operands.query.shape
+    arguments = *_arguments(operands), *map(as_rows, (grad_out, *grads)), scale, dropout_p, dropout_scale(dropout_p)
+    _launch(_backward, shape[0] + 1, queries, keys, shape, *arguments, *_widths(shape[2]))

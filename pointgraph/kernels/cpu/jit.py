@@ -24,6 +24,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wra
 _BUILD = hashlib.sha1(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     + f"{binding.get_host_cpu_name()} {numba.config.CPU_NAME} {numba.config.BOUNDSCHECK}".encode()
+    + torch.backends.cpu.get_cpu_capability().encode()
 ).hexdigest()
 
 helper = numba.njit(error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_cpython_wrapper=True)

@@ -345,6 +345,22 @@ def exp(vector: Any) -> Any:
     return vector, emit
 
 
+@primitive
+def uniform(seeds: Any, seed: Any, like: Any) -> Any:
+    """A draw from [0, 1) for each pair of a lane of `seeds` and `seed`, all random int32, in the type of `like`."""
+    result = Vector(like.dtype, seeds.size)
+
+    def emit(context: Any, builder: Any, lanes: Any, single: Any, _: Any) -> Any:
+        mixed = builder.xor(lanes, _as_vector(context, builder, single, seed, seeds))
+        mixed = builder.mul(mixed, _constant(mixed, 0x7FEB352D))
+        mixed = builder.xor(mixed, builder.lshr(mixed, _constant(mixed, 15)))
+        mixed = builder.mul(mixed, _constant(mixed, 0x2C1B3C6D))
+        whole = builder.sitofp(builder.lshr(mixed, _constant(mixed, 8)), context.get_value_type(result))
+        return builder.fmul(whole, _constant(whole, 2.0**-24))
+
+    return result, emit
+
+
 def _define_operator(functions: list[Any], instruction: str) -> None:
     is_comparison = instruction[0] in "<=>"
 
