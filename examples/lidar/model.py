@@ -22,6 +22,7 @@ SETTINGS: dict[str, Any] = {
     "channels": [32, 48, 64, 96],
     "depths": [1, 1, 2, 2],
     "decoder_depths": 1,
+    "head_size": 8,
     "stride": 2.4,
 }
 

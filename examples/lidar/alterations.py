@@ -1,0 +1,113 @@
+"""Random changes that make a crop look like another survey's: other buildings, vegetation and terrain."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lidar.features import turned
+from pointgraph import knn
+
+_GROUND, _VEGETATION, _BUILDING = range(3)
+
+
+def uniform(low: float, high: float) -> float:
+    return low + (high - low) * torch.rand(()).item()
+
+
+def log_uniform(low: float, high: float) -> float:
+    return math.exp(uniform(math.log(low), math.log(high)))
+
+
+def chance(probability: float) -> bool:
+    return uniform(0, 1) < probability
+
+
+def spun(pos: Tensor) -> Tensor:
+    """The points, turned and perhaps mirrored."""
+    return turned(pos, uniform(0, 2 * math.pi), mirror=chance(0.5))
+
+
+def stretch(crop: Data) -> None:
+    """Taller and lower trees and buildings, on the same ground."""
+    for label, low, high in (_VEGETATION, 0.6, 1.8), (_BUILDING, 0.5, 1.3):
+        crop.pos[:, 2] += (crop.height - 1.5).clamp(min=0) * (crop.y == label) * (log_uniform(low, high) - 1)
+
+
+def _draws(low: float, high: float, count: int) -> Tensor:
+    return torch.empty(count).uniform_(low, high)
+
+
+def build_houses(crop: Data, count: int, clears_trees: bool) -> None:
+    """Lift ground into houses of three rectangles each: flat, gabled or hipped roofs, with walls and chimneys."""
+    is_open = (crop.y == _GROUND) & (crop.returns[:, 0] <= 1)
+    if not count or not is_open.any():
+        return
+    parts = 3 * count  # The main bodies, then their wings.
+    centre = crop.pos[is_open.float().multinomial(count, replacement=True)].repeat(3, 1)
+    half_width = _draws(0, 2, count).exp().repeat(3)
+    angle = _draws(0, math.pi, count).repeat(3) + torch.randint(2, (parts,)) * math.pi / 2
+    eaves = 2 + half_width * _draws(0, 1.5, parts) * torch.rand(parts)
+    centre[count:, :2] += half_width[count:, None] * torch.randn(2 * count, 2)
+    half_width[count:] *= _draws(0.4, 1, 2 * count)
+
+    x, y = crop.pos[:, :1] - centre[:, 0], crop.pos[:, 1:2] - centre[:, 1]
+    from_side = half_width - (x * angle.cos() + y * angle.sin()).abs()
+    inset = from_side.minimum(half_width * _draws(1, 2.2, parts) - (y * angle.cos() - x * angle.sin()).abs())
+    if not clears_trees:
+        inside = (inset > 0).float()
+        inset[:, (is_open | (crop.y == _BUILDING)).float() @ inside < 0.6 * inside.sum(0)] = -1
+    pitch = _draws(-0.4, 1.4, parts).clamp(min=0)
+    rise = torch.where(torch.rand(parts) < 0.3, inset, from_side).clamp(max=5) * pitch
+    roof, part = (centre[:, 2] + eaves + rise).masked_fill(inset <= 0, -math.inf).max(1)
+
+    rows = (roof.isfinite() if clears_trees else crop.pos[:, 2] < roof).nonzero()[:, 0]
+    from_edge, (drop, lift, echo) = inset[rows].amax(1), torch.rand(3, len(rows))
+    on_wall, on_chimney = from_edge < uniform(-0.1, 0.3), drop > uniform(0.95, 1.02)
+    crop.pos[rows, 2] = roof[rows] + torch.where(on_wall, -drop * eaves[part[rows]], on_chimney * lift * 1.2)
+    crop.y[rows], crop.returns[rows] = _BUILDING, 1
+    crop.returns[rows[(from_edge < 0.5) & (echo < 0.4)], 1] = 2  # A beam that clips an edge also reaches the ground.
+
+
+def plant(crop: Data, other: Data) -> Data:
+    """Add another crop's vegetation, so that it meets these buildings in new ways. None grows under a roof."""
+    plants = other.subgraph((other.y == _VEGETATION) & (other.height > 0.5))
+    if not len(plants.pos):
+        return crop
+    plants.pos = spun(plants.pos - other.pos.mean(0)) + crop.pos.mean(0)
+    plants.pos[:, 2] = plants.height + (crop.pos[:, 2] - crop.height).median()
+    below = knn(crop.pos[:, :2], plants.pos[:, :2], 1)[1]
+    floor = crop.pos[below, 2] + 0.3
+    on_crop = (crop.pos[below, :2] - plants.pos[:, :2]).norm(dim=1) < 2
+    return crop.concat(plants.subgraph(on_crop & (plants.pos[:, 2] > floor) & (crop.y[below] != _VEGETATION)))
+
+
+def change_leaves(crop: Data) -> Data:
+    """Bare branches give more echoes. Thick leaves give fewer, and hide the ground."""
+    number, count = crop.returns.unbind(1)
+    draws = torch.rand(len(number))
+    if chance(0.7):
+        leaves = (crop.y == _VEGETATION) & (crop.height > 1.5) & (draws < uniform(0.2, 0.9)) & (count > 0)
+        count += leaves * torch.randint_like(count, 1, 4)
+        number += leaves & (draws < 0.2)
+        return crop
+    count[(number == 1) & (draws < uniform(0, 0.7))] = 1
+    seen = (number <= 1) | (draws > uniform(0.3, 0.95))
+    return crop.subgraph(seen) if seen.any() else crop
+
+
+def terrain(pos: Tensor) -> Tensor:
+    """An even slope of up to 35 degrees, with hills and banks on it."""
+    z = pos[:, 0] * uniform(0, 0.84) ** 2
+    for _ in range(3):
+        length = log_uniform(2, 20)
+        z = z + uniform(0, 0.2) * length * torch.sin(spun(pos)[:, 0] / length + uniform(0, 2 * math.pi))
+    return z
+
+
+def embankment(pos: Tensor) -> Tensor:
+    """A railway's bank or cutting, which is as high and as flat as a roof."""
+    from_axis = spun(pos - pos[torch.randint(len(pos), ())])[:, 0].abs()
+    height = uniform(1, 8) - (from_axis - uniform(2, 15)).clamp(min=0) * uniform(0.3, 0.9)
+    return height.clamp(min=0) * (1 if chance(0.7) else -1)
