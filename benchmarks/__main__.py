@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import report
 
-SUITES = ["graphs", "clouds", "geometry", "limits"]
+SUITES = ["lidar", "graphs", "clouds", "geometry", "limits"]
 
 
 def main() -> None:
