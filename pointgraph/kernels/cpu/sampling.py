@@ -7,67 +7,95 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu import tree
-from pointgraph.kernels.cpu.jit import Kernel
+from pointgraph.kernels.cpu.jit import Kernel, helper
+from pointgraph.kernels.cpu.memory import empty
+from pointgraph.kernels.cpu.simd import bits, full, largest, load, squared, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
 
 _LEAF_SIZE = 32
 _POINTS_PER_TASK = 8192
 
 
+@helper
+def _box_distance(boxes: Any, node: Any, centre: Any, dims: Any) -> Any:
+    distance = 0.0
+    for axis in range(dims):
+        low, high, x = boxes[node, axis], boxes[node, dims + axis], centre[axis]
+        nearest = low if low > x else x
+        distance += (x - (high if high < nearest else nearest)) ** 2
+    return distance
+
+
+@helper
+def _update_leaf(leaves: Any, leaf: Any, centre: Any, rows: Any, begin: Any, dims: Any) -> Any:
+    """Bring a leaf's gaps down to their distances from `centre`. Returns the largest, and its place."""
+    distances = full(leaves, _LEAF_SIZE, 0)
+    for axis in range(dims):
+        distances += squared(load(leaves, leaf, (axis + 1) * _LEAF_SIZE, _LEAF_SIZE) - centre[axis])
+    gaps = load(leaves, leaf, 0, _LEAF_SIZE)
+    gaps = where(distances < gaps, distances, gaps)
+    store(leaves, leaf, 0, gaps)
+    farthest = largest(gaps)
+    tied = bits(gaps == farthest)
+    best = begin + trailing_zeros(tied)
+    while farthest >= 0 and (tied := tied & (tied - 1)):
+        if rows[begin + trailing_zeros(tied)] < rows[best]:
+            best = begin + trailing_zeros(tied)
+    return farthest, best
+
+
 @Kernel
 def _sample(
     start: int, stop: int, ptr: Any, roots: Any, rows: Any, points: Any, boxes: Any, first_rows: Any, out_ptr: Any,
-    gaps: Any, node_gap: Any, node_place: Any, out: Any, dims: Any,
+    leaves: Any, node_gap: Any, node_place: Any, out: Any, dims: Any,
 ) -> None:  # fmt: skip
-    stack = np.empty((2 * MAX_DEPTH, 3), np.int64)
+    """A row of `leaves` holds a leaf's squared gaps to the samples, then its coordinates, an axis at a time."""
+    stack, centre = np.empty((2 * MAX_DEPTH, 3), np.int64), np.empty(dims)
     for cloud in range(start, stop):
-        chosen = ptr[cloud]
-        while chosen < ptr[cloud + 1] and rows[chosen] != first_rows[cloud]:
-            chosen += 1
+        first, first_leaf, chosen = ptr[cloud], roots[cloud] // 2, 0
+        for place in range(first, first + (roots[cloud + 1] - roots[cloud]) // 2 * _LEAF_SIZE):
+            leaf, lane = first_leaf + (place - first) // _LEAF_SIZE, (place - first) % _LEAF_SIZE
+            real = place < ptr[cloud + 1]
+            leaves[leaf, lane] = np.inf if real else -1
+            for axis in range(dims):
+                leaves[leaf, (axis + 1) * _LEAF_SIZE + lane] = points[place, axis] if real else 0
+            if real and rows[place] == first_rows[cloud]:
+                chosen = place
         for slot in range(out_ptr[cloud], out_ptr[cloud + 1]):
             out[slot] = rows[chosen]
-            gaps[chosen] = -1  # Below every distance, so that duplicates never make a row repeat.
-            stack[0, 0], stack[0, 1], stack[0, 2] = roots[cloud], ptr[cloud], ptr[cloud + 1]
+            leaf, lane = first_leaf + (chosen - first) // _LEAF_SIZE, (chosen - first) % _LEAF_SIZE
+            leaves[leaf, lane] = -1  # Below every distance, so that duplicates never make a row repeat.
+            for axis in range(dims):
+                centre[axis] = leaves[leaf, (axis + 1) * _LEAF_SIZE + lane]
+            stack[0, 0], stack[0, 1], stack[0, 2] = roots[cloud], first, ptr[cloud + 1]
             depth = 1
             while depth:
                 depth -= 1
-                node, begin, end = stack[depth, 0], stack[depth, 1], stack[depth, 2]
+                top = np.uint64(depth)
+                node, begin, end = stack[top, 0], stack[top, 1], stack[top, 2]
                 if begin < 0:  # Both children are done, and `end` names the right one.
-                    left, right = node + 1, end
-                    tied = node_gap[right] == node_gap[left] and rows[node_place[right]] < rows[node_place[left]]
-                    winner = right if tied or node_gap[right] > node_gap[left] else left
-                    node_gap[node], node_place[node] = node_gap[winner], node_place[winner]
-                    continue
-                distance = 0.0
-                for axis in range(dims):
-                    centre = points[chosen, axis]
-                    distance += (centre - min(max(centre, boxes[node, axis]), boxes[node, dims + axis])) ** 2
-                if distance >= node_gap[node] and not begin <= chosen < end:
-                    continue
-                if end - begin > _LEAF_SIZE:
-                    middle, right = children(node, begin, end, _LEAF_SIZE)
-                    stack[depth, 1], stack[depth, 2] = -1, right
-                    stack[depth + 1, 0], stack[depth + 1, 1], stack[depth + 1, 2] = right, middle, end
-                    stack[depth + 2, 0], stack[depth + 2, 1], stack[depth + 2, 2] = node + 1, begin, middle
-                    depth += 3
-                    continue
-                farthest = -1.0
-                for place in range(np.uint64(begin), np.uint64(end)):
-                    distance = 0.0
-                    for axis in range(dims):
-                        distance += (points[chosen, axis] - points[place, axis]) ** 2
-                    distance = distance if distance < gaps[place] else gaps[place]
-                    gaps[place] = distance
-                    farthest = distance if distance > farthest else farthest
-                best = -1
-                for other in range(begin, end):
-                    if gaps[np.uint64(other)] == farthest and (best < 0 or rows[other] < rows[best]):
-                        best = other
-                node_gap[node], node_place[node] = farthest, best
+                    left, right = np.uint64(node + 1), np.uint64(end)
+                    winner = right if node_gap[right] > node_gap[left] else left
+                    if node_gap[right] == node_gap[left] and rows[node_place[right]] < rows[node_place[left]]:
+                        winner = right
+                    node_gap[np.uint64(node)], node_place[np.uint64(node)] = node_gap[winner], node_place[winner]
+                elif end - begin <= _LEAF_SIZE:
+                    leaf = first_leaf + (begin - first) // _LEAF_SIZE
+                    node_gap[node], node_place[node] = _update_leaf(leaves, leaf, centre, rows, begin, dims)
+                else:
+                    middle, later = children(node, begin, end, _LEAF_SIZE)
+                    stack[top, 1], stack[top, 2] = -1, later
+                    depth += 1
+                    for child, low, high in (later, middle, end), (node + 1, begin, middle):
+                        top = np.uint64(depth)  # Pushing in any case beats a mispredicted branch.
+                        stack[top, 0], stack[top, 1], stack[top, 2] = child, low, high
+                        is_near = _box_distance(boxes, np.uint64(child), centre, dims) < node_gap[np.uint64(child)]
+                        depth += is_near | ((low <= chosen) & (chosen < high))
             chosen = node_place[roots[cloud]]
 
 
@@ -79,7 +107,7 @@ def farthest_points(points: Tensor, layout: Layout, first_rows: Tensor, counts: 
     out = np.empty(out_ptr[-1], np.int64)
     _sample.parallel(
         clouds, 1 + clouds * _POINTS_PER_TASK // len(points), *forest, first_rows, out_ptr,
-        np.full(len(points), np.inf), np.full(nodes, np.inf), np.empty(nodes, np.int64), out,
-        tree.specialised(points.shape[1]),
+        empty((nodes // 2, (points.shape[1] + 1) * _LEAF_SIZE), torch.float64), np.full(nodes, np.inf),
+        np.empty(nodes, np.int64), out, tree.specialised(points.shape[1]),
     )  # fmt: skip
     return torch.from_numpy(out)

@@ -319,6 +319,25 @@ def sqrt(vector: Any) -> Any:
 
 
 @primitive
+def squared(vector: Any) -> Any:
+    """Unlike `x * x`, this is rounded before it is added to anything, so every machine gets the same sum."""
+    return vector, lambda context, builder, value: builder.fmul(value, value)
+
+
+@primitive
+def largest(vector: Any) -> Any:
+    """The largest lane of a vector without NaN, whose length is a power of two."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        while half := value.type.count // 2:
+            low, high = _pick(builder, value, range(half)), _pick(builder, value, range(half, 2 * half))
+            value = builder.select(builder.fcmp_ordered(">", low, high), low, high)
+        return builder.extract_element(value, _I32(0))
+
+    return vector.dtype, emit
+
+
+@primitive
 def exp(vector: Any) -> Any:
     """`e ** x` for `x <= 0`. In float32 it is within 2 ulps, and 0 where the result would be subnormal."""
 
