@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels import dropout_scale
-from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper
+from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper, routine
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, uniform, where
 
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
     """`(N, 2 h)`: each softmax's largest logit and reciprocal sum."""
 
 
-@helper
+@routine
 def _aligned_zeros(rows: Any, columns: Any, like: Any) -> Any:
     scratch = aligned_empty(rows, columns, like.dtype)
     scratch.fill(0)

@@ -1,9 +1,10 @@
 """Compile Numba kernels on first use and keep them on disk."""
 
 import contextlib
+import gc
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
@@ -27,14 +28,22 @@ _BUILD = hashlib.sha1(
     + torch.backends.cpu.get_cpu_capability().encode()
 ).hexdigest()
 
-helper = numba.njit(error_model="numpy", forceinline=True, no_cfunc_wrapper=True, no_cpython_wrapper=True)
-"""Decorator for a function that only kernels call."""
-
-routine = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapper=True)
-"""Like `helper`, for a long function that is called from several places."""
-
 _PLAIN_TYPES = frozenset([int, float, bool, type(None)])
 _TASKS_BETWEEN_SIGNALS = 64  # For each thread. Ctrl-C is noticed only in Python.
+
+
+def helper(function: Any, inline: bool = True) -> Any:
+    """Decorator for a function that only kernels call. Its integers cannot be the lengths of vectors."""
+    dispatcher = numba.njit(**_OPTIONS, forceinline=inline, no_cpython_wrapper=True)(function)
+    resolve = dispatcher.get_call_template
+    # Numba would compile it again for each literal that it is given.
+    dispatcher.get_call_template = lambda arguments, keywords: resolve(tuple(map(types.unliteral, arguments)), keywords)
+    return dispatcher
+
+
+def routine(function: Any) -> Any:
+    """Like `helper`, for a long function that is called from several places."""
+    return helper(function, inline=False)
 
 
 class Const(int):
@@ -61,6 +70,18 @@ def _numba_type(argument: Any) -> Any:
     return types.literal(int(argument)) if isinstance(argument, Const) else numba.typeof(argument)
 
 
+@contextlib.contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Numba makes many objects, and each full collection that they set off walks all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _compile(original: Any, signature: tuple[Any, ...]) -> Any:
     """A dispatcher, which owns the machine code, for this one signature."""
     # Numba numbers a function's cache files without a lock, so two processes that compile different signatures
@@ -70,7 +91,8 @@ def _compile(original: Any, signature: tuple[Any, ...]) -> Any:
     dispatcher = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # With no writable folder anywhere, each process compiles.
         dispatcher.enable_caching()
-    dispatcher.compile(signature)
+    with _gc_paused():
+        dispatcher.compile(signature)
     return dispatcher
 
 

@@ -17,7 +17,7 @@ _ROWS_PER_BLOCK = 64
 _WORK_PER_TASK = 2**24
 
 
-@helper
+@routine
 def aligned_empty(rows: Any, columns: Any, dtype: Any) -> Any:
     """Scratch space that starts on a cache line."""
     block = np.empty(rows * columns + 16, dtype)
