@@ -113,7 +113,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     },
     **{
         f"dense encoder layer, {shape}": partial(dense, "encoder layer", shape)
-        for shape in [(4, 100, 192), (4, 256, 768)]
+        for shape in [(4, 100, 256), (4, 256, 768)]
     },
     "dense encoder layer, (8, 512, 128), dropout 0.1": partial(dense, "encoder layer", (8, 512, 128), dropout=0.1),
     "dense encoder layer, (8, 512, 128), bool mask": partial(dense, "encoder layer", (8, 512, 128), masked=True),

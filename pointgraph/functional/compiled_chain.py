@@ -10,13 +10,12 @@ from pointgraph import kernels
 from pointgraph.functional.steps import Step
 from pointgraph.modes import autocast_dtype, is_eager_cpu
 
-MAX_WIDTH = 192
+MAX_WIDTH = 256
 """Wider layers' weights leave the cache between one tile of tokens and the next, so libraries serve them better."""
-_MAX_WORK = 8 * MAX_WIDTH**2
 
 
 def suits(x: Tensor) -> bool:
-    """Whether chains that start from `x` are likely to run here, which pays for any number of rows."""
+    """Whether the kernel takes chains that start from `x`."""
     return x.dtype is torch.float32 and x.shape[1] <= MAX_WIDTH and x.numel() > 0 and autocast_dtype(x) is None
 
 
@@ -29,7 +28,7 @@ def serves(steps: Sequence[Step], tensors: Sequence[Tensor | None], x: Tensor, r
         shape = x.shape[0], steps[-1].outputs
         if residual.dtype is not torch.float32 or residual.shape != shape or not is_eager_cpu(residual):
             return False
-    return suits(x) and sum([step.work for step in steps]) <= _MAX_WORK
+    return suits(x)
 
 
 def forward(

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pointgraph import kernels
 from pointgraph.modes import autocast_dtype
 
 # oneDNN uses the full vector width on every x86 processor, where the default BLAS does so only on Intel's.
@@ -42,11 +41,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x`. oneDNN copies its first operand, which pays only when both are wide."""
+    """`grad.T @ x`. oneDNN copies its first operand, so that is the narrower one."""
     if not _uses_onednn(x, grad.shape[1]):
         return grad.t() @ x
-    if grad.shape[1] * x.shape[1] <= 2**16 and kernels.cpu.products.can_transpose_multiply(grad, x):
-        return kernels.cpu.products.transposed_product(grad, x)
     grad, x = _whole_steps(grad), _whole_steps(x)
     return _onednn_linear(grad.t(), x.t()) if grad.shape[1] <= x.shape[1] else _onednn_linear(x.t(), grad.t()).t()
 

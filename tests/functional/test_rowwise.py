@@ -1,4 +1,4 @@
-"""Large inputs take the sliced path. It must match the plain modules, and step aside for anything unusual."""
+"""Wide inputs take the sliced path. It must match the kernel and plain modules, and step aside for anything unusual."""
 
 import copy
 
@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import pointgraph as pg
-from pointgraph.functional import sliced_chain, steps
+from pointgraph.functional import compiled_chain, sliced_chain, steps
 from pointgraph.layers import chain
-from tests import cases
+from tests import cases, reference
 from tests.reference import DIM, HEADS, close, gradients, randomised, same_with_gradients, saved_bytes
 
 
@@ -19,6 +19,7 @@ def sliced(monkeypatch):
     """Switch slicing on for tiny inputs, with a ragged last slice."""
 
     def switch_on():
+        monkeypatch.setattr(compiled_chain, "MAX_WIDTH", 0)
         monkeypatch.setattr(steps, "_ONEDNN_MIN_WORK", 1)
         monkeypatch.setattr(chain, "_MIN_WORK", 1)
         monkeypatch.setattr(sliced_chain, "MIN_ROWS", 4)
@@ -41,12 +42,16 @@ def test_slices_change_nothing(name, sliced):
 @pytest.mark.parametrize("norm", ["layer_norm", "batch_norm", nn.RMSNorm, None])
 def test_every_activation_and_norm(act, norm, sliced):
     block, x = randomised(cases.block(act=act, norm=norm)), torch.randn(23, DIM, requires_grad=True)
-    expected = block(x)
+    outs = [block(x)]
     sliced()
-    same_with_gradients(block(x), expected, [x, *block.parameters()])
+    outs.append(block(x))
+    for module in block.modules():
+        module.register_forward_hook(lambda *_: None)  # Hooks keep it on the plain path.
+    for out in outs:
+        same_with_gradients(out, block(x), [x, *block.parameters()])
 
 
-@pytest.mark.parametrize("dim", [16, 128])
+@pytest.mark.parametrize("dim", [16, 128, 272])
 def test_real_sizes_match_float64(dim):
     block = randomised(pg.TransformerBlock(dim, dim // 8))
     x, graph = torch.randn(9001, dim, requires_grad=True), pg.KNN(4)(torch.rand(9001, 3))
@@ -98,8 +103,10 @@ def test_autocast(name, sliced, device):
 
 
 @pytest.mark.parametrize("path", ["norm1", "attn", "attn.qkv", "attn.proj", "mlp", "mlp.act", "mlp.lins.1"])
-def test_hooks_see_one_whole_call(path, sliced):
-    sliced()
+@pytest.mark.parametrize("slices", [False, True])
+def test_hooks_see_one_whole_call(path, slices, sliced):
+    if slices:
+        sliced()
     block, x, seen = cases.block(), torch.randn(23, DIM), []
     expected = block(x)
     block.get_submodule(path).register_forward_hook(lambda _, __, out: seen.append(len(out)))
@@ -112,9 +119,10 @@ def test_pruned_parametrised_and_frozen_weights(sliced):
     prune.random_unstructured(block.attn.qkv, "weight", 0.5)
     parametrize.register_parametrization(block.mlp.lins[0], "weight", nn.Tanh())
     block.mlp.lins[1].requires_grad_(False)
-    expected = block(x)
+    out, inputs = block(x), [x, *(p for p in block.parameters() if p.requires_grad)]
     sliced()
-    same_with_gradients(block(x), expected, [x, *(p for p in block.parameters() if p.requires_grad)])
+    same_with_gradients(block(x), out, inputs)
+    same_with_gradients(out, reference.block(block, x, reference.all_pairs(torch.zeros(23))), inputs)
 
 
 def test_a_block_keeps_few_tensors_for_backward(device):

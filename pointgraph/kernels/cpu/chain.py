@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pointgraph.kernels.cpu import threads
 from pointgraph.kernels.cpu.jit import Kernel, helper, routine
+from pointgraph.kernels.cpu.memory import empty
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.simd import full, load, pointer, store, sum_runs
 from pointgraph.kernels.cpu.steps import (
@@ -36,7 +37,7 @@ _STEP = np.dtype(
 and its `inputs` are the mask's columns."""
 
 _LEAST_WORK, _USUAL_WORK = 2**19, 2**25  # Of a task, in multiply-adds.
-_MAX_SUMS = 32  # Each backward task has its own sums of the weights' gradients.
+_MAX_SUMS, _ROWS_PER_SUM = 32, 1024  # Each backward task has to clear its own sums of the weights' gradients.
 
 
 @helper
@@ -245,8 +246,9 @@ def backward(
     copies: list[Tensor] = []
     (rows, width), chain = x.shape, _table(steps, _addresses(tensors, copies))
     targets = np.array(_addresses(grads, copies)).reshape(-1, 2)
-    grain, places = _grain(steps, rows, 3, _MAX_SUMS), np.empty(len(chain) + 1, np.int64)
-    sums = grad_x.new_empty(-(-rows // grain), _sum_places(chain, places)).numpy()
+    grain = _grain(steps, rows, 3, min(rows // _ROWS_PER_SUM + 1, _MAX_SUMS))
+    places = np.empty(len(chain) + 1, np.int64)
+    sums = empty((-(-rows // grain), _sum_places(chain, places)), torch.float32).numpy()
     ends = np.array(_addresses([None, x, grad_x, *upstream], copies))
     ends[0] = ends[3] if adds_input else 0
     _backward.parallel(rows, grain, chain, ends, width, targets, sums, places, grain)

@@ -1,20 +1,16 @@
-"""Matrix products of shapes that BLAS libraries serve badly: tiles inside a kernel, and long thin operands."""
+"""Matrix products and transposes of small tiles, for use inside kernels."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper, routine
-from pointgraph.kernels.cpu.simd import full, load, store, transpose_square
+from pointgraph.kernels.cpu.jit import helper, routine
+from pointgraph.kernels.cpu.simd import load, store, transpose_square
 
 LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """Eight accumulators of this many floats must fit in the registers."""
 _SQUARE = min(LANES, 16)
-_ROWS_PER_BLOCK = 64
-_WORK_PER_TASK = 2**24
 
 
 @routine
@@ -66,26 +62,3 @@ def _put(out: Any, row: Any, column: Any, first: Any, second: Any, add: Any) -> 
     below = row + np.uint64(1)
     store(out, row, column, first + load(out, row, column, first) if add else first)
     store(out, below, column, second + load(out, below, column, second) if add else second)
-
-
-@Kernel
-def _transposed_product(start: int, stop: int, left: Any, right: Any, partial: Any, lanes: Any, rows: int) -> None:
-    zeros, out = full(right, lanes, 0), partial[start // rows]
-    for first in range(start, stop, _ROWS_PER_BLOCK):
-        depth = min(_ROWS_PER_BLOCK, stop - first)
-        for column in range(0, right.shape[1], lanes):
-            multiply(zeros, left[first:].T, left.shape[1], depth, right[first:], column, out, first > start)
-
-
-def can_transpose_multiply(left: Tensor, right: Tensor) -> bool:
-    """Whether the operands' columns fill whole tiles."""
-    return left.shape[1] % 8 == 0 and right.shape[1] % min(LANES, 16) == 0
-
-
-def transposed_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`, for many rows and few columns."""
-    rows = max(512, _WORK_PER_TASK // (left.shape[1] * right.shape[1]))
-    partial = left.new_empty(-(-len(left) // rows), left.shape[1], right.shape[1])
-    lanes = Const(math.gcd(right.shape[1], LANES))
-    _transposed_product.parallel(len(left), rows, as_rows(left), as_rows(right), partial, lanes, rows)
-    return partial[0] if len(partial) == 1 else partial.sum(0)
