@@ -97,7 +97,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
         f"block, {name}": partial(block, name, (2.5, 4) if name in ("sweep", "room") else (2, 3))
         for name in list(SCANS)[1:]
     },
-    **{f"block, {label(count)}": partial(block, count) for count in (200, 2000, 20_000, 10**6)},
+    **{f"block, {label(count)}": partial(block, count) for count in (200, 500, 2000, 20_000, 10**6)},
     **{f"block, tile 2, k = {k}": partial(block, "tile 2", k=k) for k in (8, 64)},
     **{f"block, tile 2, heads of {size}": partial(block, "tile 2", size=size) for size in (8, 24, 64)},
     "block, tile 2, hubs": partial(block, "tile 2", hubs=True),

@@ -58,10 +58,12 @@ def run(request: Request) -> Result:
         call: Any = _forward_op if traced else _EagerAttention.apply if trains else _forward
         structure = [edges, *by_target, *(by_source or ())]
         out, edge_out, weights = call(*inputs, keep, structure, request.scale, keeps_weights)
-        return Result(out.to(wanted), None if edge_attr is None else edge_out.to(wanted), weights)
-    out = kernels.empty(query.shape, query)
-    _kernels(query).forward(by_target, *inputs[:4], keep, None, None, out, None, None, request.scale)
-    return Result(out if dtype == wanted else out.to(wanted))
+    else:
+        out, weights = kernels.empty(query.shape, query), None
+        _kernels(query).forward(by_target, *inputs[:4], keep, None, None, out, None, None, request.scale)
+    return Result(
+        out if dtype == wanted else out.to(wanted), None if edge_attr is None else edge_out.to(wanted), weights
+    )
 
 
 def _allocate_outputs(

@@ -161,9 +161,9 @@ def _backward(
     own = sums[start // grain]
     own.fill(0)
     scratch = aligned_empty(2 * places[-1] + 3 * widest, TILE, np.float32)
-    scratch.fill(0)
     tape, memos, rest = scratch[: places[-1]], scratch[places[-1] : 2 * places[-1]], scratch[2 * places[-1] :]
     grad, out, rows = rest[:widest], rest[widest : 2 * widest], rest[2 * widest :].reshape((TILE, widest))
+    rows.fill(0)  # Its spare columns are multiplied too, and leftover subnormal numbers would be slow.
     for first in range(start, stop, TILE):
         used = min(TILE, stop - first)
         _read(ends[1:2], width, first, used, tape)
