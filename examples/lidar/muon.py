@@ -1,6 +1,6 @@
-"""Muon (Jordan et al., 2024): momentum with each matrix's step made orthogonal. It needs far fewer steps than Adam.
+"""The Muon optimiser: momentum with each matrix's step made orthogonal. It needs far fewer steps than Adam.
 
-`torch.optim.Muon` works in bfloat16, one matrix at a time, which takes most of a step on a CPU without that type.
+`torch.optim.Muon` works in bfloat16, one matrix at a time, which is slow on a CPU without that type.
 """
 
 from collections import defaultdict
