@@ -24,6 +24,8 @@ def refusal(request: Request) -> str | None:
         return "it takes whole clouds and windows on the CPU, and gives no weights"
     if any(mask is not None and mask.requires_grad for mask in (groups.mask, request.key_bias)):
         return "it gives no gradient for a mask"
+    if groups.mask is not None and groups.mask.shape[3] == 1:
+        return "it would have to write out a mask that broadcasts over the keys"
     if is_traced() and groups.is_dense:
         return "it would break the compiled graph"
     return kernel_refusal(request)
@@ -46,8 +48,7 @@ def _forward(request: Request) -> Any:
     statistics = kernels.empty((query.shape[0], 2 * heads), query, precise)
     key_bias = statistics.new_empty(0) if request.key_bias is None else request.key_bias.to(precise)
     if mask is not None:
-        mask = mask.to(precise).expand(-1, -1, -1, groups.keys.longest).contiguous()
-        mask = mask.expand(groups.queries.count, heads, groups.queries.longest, -1)
+        mask = mask.to(precise).contiguous().expand(groups.queries.count, heads, groups.queries.longest, -1)
     seeds = [kernels.cpu.dropout.seeds(*rows.shape[:2]) if request.dropout_p else None for rows in (query, key)]
     out = kernels.empty(query.shape, query)
     operands = kernels.cpu.groups.Operands(query, key, value, key_bias, mask, *seeds, out, statistics)

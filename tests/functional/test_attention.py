@@ -223,6 +223,13 @@ def test_one_large_cloud_does_not_pad_the_small_ones(backend):
     assert saved([4096] + [8] * 63) < 1.2 * saved([4096])
 
 
+def test_a_mask_that_broadcasts_over_the_keys_is_not_written_out(device):
+    if device.type != "cpu":
+        pytest.skip("torch's CUDA kernels need every column")
+    tensors = heads(2000)
+    assert saved_bytes(lambda: attention(*tensors, torch.zeros(2000, 1))) < 2000 * 2000
+
+
 def test_seventy_thousand_windows():
     tensors = [tensor.detach() for tensor in heads(140_000)]
     pos = torch.arange(140_000.0)[:, None]

@@ -4,6 +4,7 @@ import copy
 import pickle
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -165,3 +166,15 @@ def test_batched_gradients(name):
 def test_a_gradient_of_zeros_that_has_no_memory(name):
     case = cases.make(name)
     assert not torch.autograd.grad(case().sgn().sum(), case.x)[0].any()
+
+
+@pytest.mark.parametrize("name", ["block-edges", "block-ragged"])
+def test_settings_that_a_schedule_sets_to_numpy_numbers(name):
+    case, outs = cases.make(name), []
+    for number in float, np.float64, np.float32:
+        attention = case.module.attn
+        attention.scale, attention.attn_drop.p, attention.proj_drop.p = number(0.5), number(0.25), number(0.25)
+        torch.manual_seed(1)
+        outs.append(case())
+    for out in outs[1:]:
+        same_with_gradients(out, outs[0], [case.x])

@@ -147,7 +147,7 @@ class Kernel:
         for index, kind in enumerate(key):
             if kind is Const:
                 key[index] = values[index]
-            elif kind not in _PLAIN_TYPES:
+            elif kind not in _PLAIN_TYPES and (kind is np.ndarray or issubclass(kind, torch.Tensor)):
                 if kind is not np.ndarray:
                     values[index] = _as_array(values[index])
                 array = values[index]
