@@ -105,7 +105,9 @@ class RelativeEncoding(nn.Module):
     def forward(self, context: Context, dtype: torch.dtype) -> Tensor:
         graph = context.pattern
         if not isinstance(graph, Graph):
-            raise ValueError("pos_encoding='relative' needs a graph, KNN or Radius; use 'rope' for clouds and windows")
+            raise ValueError(
+                "a relative `pos_encoding` needs a graph, KNN or Radius; use 'rope' for clouds and windows"
+            )
 
         def derive(pos: Tensor) -> Tensor:
             if pos.shape[1] > self.pos_dim:

@@ -99,7 +99,7 @@ class PointEncoder(nn.Module):
         self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None, batch_size: int | None = None
     ) -> Tensor:
         """Map a `Data` or `Batch`, or `(N, in_channels)` features with `pos` and `batch`, to `(B, out_channels)`."""
-        x, pos, clouds = read_point_input(x, pos, batch, self.in_channels, batch_size)
+        x, pos, clouds = read_point_input(x, pos, batch, self.in_channels, batch_size, like=self.stem)
         last = self.levels(self.embed(x), pos, clouds)[-1].points
         out = reduce_segments(last.x, last.batch, clouds.count, self.readout)
         return out if self.head is None else self.head(out)

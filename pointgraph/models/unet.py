@@ -66,7 +66,7 @@ class PointUNet(nn.Module):
 
     def forward(self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None) -> Tensor:
         """Map a `Data` or `Batch`, or `(N, in_channels)` features with `pos` and `batch`, to `(N, out_channels)`."""
-        x, pos, clouds = read_point_input(x, pos, batch, self.encoder.in_channels)
+        x, pos, clouds = read_point_input(x, pos, batch, self.encoder.in_channels, like=self.encoder.stem)
         embedded = self.encoder.embed(x)
         levels = self.encoder.levels(embedded, pos, clouds)
         x = levels[-1].points.x

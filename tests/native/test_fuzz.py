@@ -3,7 +3,7 @@
 import math
 
 import torch
-from hypothesis import event, given
+from hypothesis import event, example, given
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 
@@ -87,6 +87,8 @@ def test_a_block_with_one_damaged_argument(sizes, victim, damage, as_data, seed)
 
 
 @given(st.sampled_from(cases.ALL), st.integers(0, 9), damages, seeds)
+@example("unet-ragged", 0, "float64", 0)
+@example("block-relative", 1, "missing", 0)
 def test_any_layer_with_one_damaged_argument(name, victim, damage, seed):
     """What is accepted must agree with the plain tensor operations, which the tests above tie to the reference."""
     torch.manual_seed(seed)
