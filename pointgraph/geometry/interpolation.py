@@ -6,7 +6,7 @@ from torch import Tensor
 from pointgraph.checks import check_device, check_float_tensor
 from pointgraph.geometry.neighbors import knn
 from pointgraph.geometry.points import check_points, widest_float
-from pointgraph.geometry.segments import reduce_segments
+from pointgraph.ops.segments import reduce_segments
 
 
 def knn_interpolate(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pointgraph.checks import check_length
 from pointgraph.geometry.points import check_points, cloud_extremes, read_points
-from pointgraph.geometry.segments import reduce_segments
+from pointgraph.ops.segments import reduce_segments
 
 # A point on a voxel's wall belongs to the upper voxel even if rounding left it this far (in voxels) below.
 _WALL_TOLERANCE = 2.0**-20

@@ -1,6 +1,6 @@
 """Compiled loops: Numba in `cpu`, Triton in `cuda`. Files of one name offer the same functions.
 
-Both packages load their files on first use, as in `cpu.attention.forward`, so importing the library compiles nothing.
+Both packages load their files on first use, so importing the library compiles nothing.
 """
 
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.kernels import cpu, cuda
+from pointgraph.kernels import cpu, cuda, memory
 
 _BY_DEVICE = {"cpu": cpu, "cuda": cuda} if find_spec("triton") else {"cpu": cpu}
 
@@ -23,7 +23,7 @@ def for_device(device: torch.device) -> ModuleType | None:
 def empty(shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor on `like`'s device, for a kernel to fill."""
     if type(like) is Tensor and like.is_cpu:
-        return cpu.memory.empty(shape, dtype or like.dtype)
+        return memory.empty(shape, dtype or like.dtype)
     return like.new_empty(shape, dtype=dtype)
 
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.checks import check_count
-from pointgraph.functional.interface import check_scale
-from pointgraph.functional.request import Request
+from pointgraph.functional import check_scale
 from pointgraph.layers.chain import Part, apply_chain, linear_weight
 from pointgraph.layers.context import Context, read_context
 from pointgraph.layers.edge_features import add_edge_values, edge_queries
 from pointgraph.layers.heads import Weights, attend_tokens, head_size, split_heads
-from pointgraph.layers.parts import make_dropout, reset
 from pointgraph.layers.point_layer import PointLayer
 from pointgraph.layers.positions import Encoding, RelativeEncoding, RotaryEncoding, make_encoding
+from pointgraph.layers.resolvers import make_dropout, reset
+from pointgraph.ops.attention.request import Request
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.neighborhoods import check_neighborhood, is_local
 from pointgraph.tokens import read_tokens

@@ -9,11 +9,11 @@ from pointgraph.checks import check_count, check_length, check_probability
 from pointgraph.layers.attention import Attention
 from pointgraph.layers.chain import apply_chain, is_untouched
 from pointgraph.layers.context import Context
-from pointgraph.layers.conv_step import read_signature, run_conv
 from pointgraph.layers.heads import Weights
-from pointgraph.layers.parts import Options, Spec, drop_clouds, make_activation, make_norm, norm_part, reset
+from pointgraph.layers.message_passing import read_signature, run_conv
 from pointgraph.layers.point_layer import PointLayer
 from pointgraph.layers.positions import Encoding
+from pointgraph.layers.resolvers import Options, Spec, drop_clouds, make_activation, make_norm, norm_part, reset
 from pointgraph.patterns import Neighborhood
 
 

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from pointgraph import kernels
-from pointgraph.functional import compiled_chain, rowwise, sliced_chain, steps
 from pointgraph.layers.gelu import GELU
 from pointgraph.modes import is_eager_cpu
+from pointgraph.ops import compiled_chain, rowwise, sliced_chain, steps
 
 Part = Callable[[Tensor], Tensor] | None
 _MIN_WORK = 2**22  # Rows x channels squared, below which slicing costs more than it saves.

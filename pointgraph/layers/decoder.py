@@ -9,7 +9,7 @@ from torch_geometric.data import Batch, Data
 from pointgraph.checks import describe
 from pointgraph.layers.decoder_layer import DecoderKeywords, TransformerDecoderLayer
 from pointgraph.layers.heads import Weights
-from pointgraph.layers.parts import Spec
+from pointgraph.layers.resolvers import Spec
 from pointgraph.layers.stack import Stack, from_torch
 from pointgraph.tokens import Input
 

@@ -10,7 +10,7 @@ from pointgraph.clouds import Clouds
 from pointgraph.layers.context import Context, read_context
 from pointgraph.layers.detr_layer import DetrLayer
 from pointgraph.layers.heads import Weights
-from pointgraph.layers.parts import Options, Spec
+from pointgraph.layers.resolvers import Options, Spec
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.masks import Mask, read_mask
 from pointgraph.tokens import Input, Tokens, read_tokens

@@ -7,7 +7,7 @@ from pointgraph.layers.chain import apply_chain
 from pointgraph.layers.context import Context
 from pointgraph.layers.heads import Weights
 from pointgraph.layers.multihead import MultiheadAttention
-from pointgraph.layers.parts import Options, Spec, make_activation, make_dropout, reset
+from pointgraph.layers.resolvers import Options, Spec, make_activation, make_dropout, reset
 
 
 class DetrLayer(nn.Module):

@@ -10,7 +10,7 @@ from pointgraph.layers.block import TransformerBlock
 from pointgraph.layers.context import Context
 from pointgraph.layers.encoder_layer import TransformerEncoderLayer
 from pointgraph.layers.heads import Weights
-from pointgraph.layers.parts import Spec
+from pointgraph.layers.resolvers import Spec
 from pointgraph.layers.stack import Stack, from_torch
 from pointgraph.patterns import Window
 from pointgraph.patterns.masks import Mask

@@ -7,7 +7,7 @@ from torch import Tensor
 from pointgraph.layers.context import Context, read_context
 from pointgraph.layers.detr_layer import DetrLayer
 from pointgraph.layers.heads import Weights
-from pointgraph.layers.parts import Options, Spec
+from pointgraph.layers.resolvers import Options, Spec
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from pointgraph.functional.steps import ROW_STEP
 from pointgraph.modes import is_eager_cpu
+from pointgraph.ops.steps import ROW_STEP
 
 
 class GELU(nn.GELU):

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from pointgraph.checks import check_count
-from pointgraph.functional.backends import attend
-from pointgraph.functional.request import Request
+from pointgraph.ops.attention.dispatch import attend
+from pointgraph.ops.attention.request import Request
 from pointgraph.patterns import Graph, Pattern
 from pointgraph.patterns.groups import Groups
 from pointgraph.tokens import Tokens

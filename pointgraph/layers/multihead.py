@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.checks import check_probability
-from pointgraph.functional.request import Request
 from pointgraph.layers.chain import Affine, apply_chain
 from pointgraph.layers.context import Context
 from pointgraph.layers.heads import Weights, attend_tokens, head_size, split_heads
+from pointgraph.ops.attention.request import Request
 
 
 class MultiheadAttention(nn.Module):

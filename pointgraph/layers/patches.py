@@ -8,10 +8,10 @@ from torch_geometric.nn import MLP
 
 from pointgraph.checks import check_count, check_length
 from pointgraph.geometry import fps, knn, radius
-from pointgraph.geometry.segments import reduce_segments
 from pointgraph.layers.chain import apply_chain
 from pointgraph.layers.gelu import GELU
 from pointgraph.layers.point_input import read_point_input
+from pointgraph.ops.segments import reduce_segments
 
 
 class Patches(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from pointgraph.checks import check_length
-from pointgraph.geometry.segments import check_reduction, reduce_segments
 from pointgraph.geometry.voxels import voxelize
 from pointgraph.layers.point_input import read_point_input
+from pointgraph.ops.segments import check_reduction, reduce_segments
 
 
 class Pooled(NamedTuple):

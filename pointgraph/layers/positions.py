@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.checks import check_count, check_length, describe
-from pointgraph.functional.positions import offset_features, rotate, turns
 from pointgraph.geometry.points import check_points
 from pointgraph.layers.context import Context
 from pointgraph.modes import is_traced
+from pointgraph.ops.positions import offset_features, rotate, turns
 from pointgraph.patterns import Graph
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from pointgraph.checks import check_count
 from pointgraph.layers.chain import apply_chain
-from pointgraph.layers.parts import Spec, make_norm, norm_part, reset
+from pointgraph.layers.resolvers import Spec, make_norm, norm_part, reset
 from pointgraph.tokens import Tokens
 
 

@@ -10,11 +10,11 @@ from torch_geometric.utils import is_sparse, is_torch_sparse_tensor
 
 from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
-from pointgraph.functional.backends import attend
-from pointgraph.functional.request import Request
 from pointgraph.layers.chain import apply_chain, linear_weight
 from pointgraph.layers.edge_features import add_edge_values, edge_queries
 from pointgraph.layers.heads import split_heads
+from pointgraph.ops.attention.dispatch import attend
+from pointgraph.ops.attention.request import Request
 from pointgraph.patterns import Graph
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.masks import read_mask

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from pointgraph.checks import check_count, check_length
 from pointgraph.clouds import Clouds
-from pointgraph.geometry.segments import check_reduction, reduce_segments
 from pointgraph.layers import VoxelPool
 from pointgraph.layers.chain import apply_chain
 from pointgraph.layers.context import Context
-from pointgraph.layers.parts import reset
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.pooling import Pooled
+from pointgraph.layers.resolvers import reset
 from pointgraph.models.stage import Stage, per_stage
+from pointgraph.ops.segments import check_reduction, reduce_segments
 from pointgraph.patterns import KNN, Neighborhood
 
 

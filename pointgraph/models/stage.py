@@ -11,8 +11,8 @@ from pointgraph.checks import check_count
 from pointgraph.layers import RelativeEncoding, RotaryEncoding, TransformerBlock
 from pointgraph.layers.context import Context
 from pointgraph.layers.encoder import alternate_shifts
-from pointgraph.layers.parts import reset
 from pointgraph.layers.pooling import Pooled
+from pointgraph.layers.resolvers import reset
 from pointgraph.patterns import KNN, Global, Neighborhood, Radius
 from pointgraph.patterns.neighborhoods import check_neighborhood
 from pointgraph.tokens import read_tokens

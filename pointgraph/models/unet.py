@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from pointgraph.checks import check_count
 from pointgraph.layers.chain import apply_chain
 from pointgraph.layers.gelu import GELU
-from pointgraph.layers.parts import reset
 from pointgraph.layers.point_input import read_point_input
+from pointgraph.layers.resolvers import reset
 from pointgraph.models.encoder import PointEncoder
 from pointgraph.models.stage import per_stage
 

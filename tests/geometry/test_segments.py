@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pointgraph as pg
-from pointgraph.geometry import segments
+from pointgraph.ops import segments
 from tests.reference import close, nearest, ragged, same_with_gradients
 
 

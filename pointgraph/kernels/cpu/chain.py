@@ -12,11 +12,10 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from pointgraph.kernels.cpu import threads
-from pointgraph.kernels.cpu.jit import Kernel, helper, routine
-from pointgraph.kernels.cpu.memory import empty
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
-from pointgraph.kernels.cpu.simd import full, load, pointer, store, sum_runs
+from pointgraph.kernels.cpu.runtime import threads
+from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
+from pointgraph.kernels.cpu.runtime.simd import full, load, pointer, store, sum_runs
 from pointgraph.kernels.cpu.steps import (
     DROP,
     KINDS,
@@ -29,6 +28,7 @@ from pointgraph.kernels.cpu.steps import (
     normalise_backward,
     scale,
 )
+from pointgraph.kernels.memory import empty
 
 _STEP = np.dtype(
     [("kind", "i8"), ("inputs", "i8"), ("outputs", "i8"), ("number", "f8"), ("weight", "i8"), ("bias", "i8")]

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointgraph.kernels.cpu.jit import Kernel
-from pointgraph.kernels.cpu.memory import empty
-from pointgraph.kernels.cpu.simd import full, load, store, uniform
+from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.kernels.cpu.runtime.simd import full, load, store, uniform
+from pointgraph.kernels.memory import empty
 
 _LANES = 16
 _CELLS_PER_TASK = 2**16

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pointgraph.kernels import Adjacency
-from pointgraph.kernels.cpu.jit import Kernel
-from pointgraph.kernels.cpu.memory import empty
+from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.kernels.memory import empty
 
 _EDGES_PER_TASK = 2**14
 _BAD, _UNSORTED = range(2)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu import tree
-from pointgraph.kernels.cpu.jit import Kernel, helper
-from pointgraph.kernels.cpu.memory import empty
-from pointgraph.kernels.cpu.simd import bits, full, load, store, where
+from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
+from pointgraph.kernels.cpu.runtime.simd import bits, full, load, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
+from pointgraph.kernels.memory import empty
 
 NEEDS_CURVE_ORDER = False
 _LANES = 16

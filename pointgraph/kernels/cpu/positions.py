@@ -5,9 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows
-from pointgraph.kernels.cpu.memory import empty
-from pointgraph.kernels.cpu.simd import full, join, load, narrow, repeat, shuffle_pairs, sqrt, store, sum_runs, tile
+from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, as_rows
+from pointgraph.kernels.cpu.runtime.simd import (
+    full,
+    join,
+    load,
+    narrow,
+    repeat,
+    shuffle_pairs,
+    sqrt,
+    store,
+    sum_runs,
+    tile,
+)
+from pointgraph.kernels.memory import empty
 
 _ELEMENTS_PER_TASK = 2**18
 

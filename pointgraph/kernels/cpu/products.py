@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pointgraph.kernels.cpu.jit import helper, routine
-from pointgraph.kernels.cpu.simd import load, store, transpose_square
+from pointgraph.kernels.cpu.runtime.jit import helper, routine
+from pointgraph.kernels.cpu.runtime.simd import load, store, transpose_square
 
 LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """Eight accumulators of this many floats must fit in the registers."""

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu import tree
-from pointgraph.kernels.cpu.jit import Kernel, helper
-from pointgraph.kernels.cpu.memory import empty
-from pointgraph.kernels.cpu.simd import bits, full, largest, load, squared, store, where
+from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
+from pointgraph.kernels.cpu.runtime.simd import bits, full, largest, load, squared, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
+from pointgraph.kernels.memory import empty
 
 _LEAF_SIZE = 32
 _POINTS_PER_TASK = 8192

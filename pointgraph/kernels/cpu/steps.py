@@ -7,8 +7,8 @@ needs: for all but the norm, its slope.
 import math
 from typing import Any
 
-from pointgraph.kernels.cpu.jit import helper
-from pointgraph.kernels.cpu.simd import exp, full, load, sqrt, store, where
+from pointgraph.kernels.cpu.runtime.jit import helper
+from pointgraph.kernels.cpu.runtime.simd import exp, full, load, sqrt, store, where
 
 TILE = 32
 KINDS = {name: code for code, name in enumerate(["linear", "norm", "drop", "relu", "silu", "gelu", "tanh gelu"])}

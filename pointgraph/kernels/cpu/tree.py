@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from pointgraph.clouds import Layout
-from pointgraph.kernels.cpu.jit import Const, Kernel, helper
+from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, helper
 
 MAX_DEPTH = 64
 _SUBTREE_POINTS = 8192  # Larger nodes split one level at a time, so that all threads get work.

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from pointgraph.functional import compiled_chain
 from pointgraph.layers.chain import Dropout, apply_chain
+from pointgraph.ops import compiled_chain
 from tests.reference import close, randomised, same_with_gradients
 
 ACTIVATIONS = [nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.ReLU()]

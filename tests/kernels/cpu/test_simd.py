@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from pointgraph.kernels.cpu.jit import Kernel
-from pointgraph.kernels.cpu.simd import exp, load, store
+from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.kernels.cpu.runtime.simd import exp, load, store
 
 
 @Kernel

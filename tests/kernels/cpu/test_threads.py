@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from pointgraph.kernels.cpu.jit import Kernel
-from pointgraph.kernels.cpu.threads import map_on_threads
+from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.kernels.cpu.runtime.threads import map_on_threads
 
 
 @pytest.fixture(params=[1, 2, 5], autouse=True)

@@ -5,8 +5,8 @@ import torch
 
 import pointgraph as pg
 from pointgraph.functional import attention
-from pointgraph.functional.backends import attend
-from pointgraph.functional.request import Request
+from pointgraph.ops.attention.dispatch import attend
+from pointgraph.ops.attention.request import Request
 from tests import cases, reference
 from tests.reference import close, gradients, same_with_gradients
 

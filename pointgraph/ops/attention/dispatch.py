@@ -6,15 +6,15 @@ from contextlib import contextmanager
 
 import torch
 
-from pointgraph.functional import fused, fused_groups, padded, scatter, varlen
-from pointgraph.functional.request import Request, Result
 from pointgraph.modes import autocast_dtype
+from pointgraph.ops.attention import fused_graph, fused_groups, padded, scatter, varlen
+from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns import Graph
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups
 
-_BY_NAME = {"padded": (padded,), "fused": (fused_groups, varlen, fused), "scatter": (scatter,)}
-_FOR_GRAPHS = (fused, scatter)
+_BY_NAME = {"padded": (padded,), "fused": (fused_groups, varlen, fused_graph), "scatter": (scatter,)}
+_FOR_GRAPHS = (fused_graph, scatter)
 _FOR_GROUPS = (fused_groups, varlen, padded)
 
 

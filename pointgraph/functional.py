@@ -7,11 +7,13 @@ from torch import Tensor
 
 from pointgraph.checks import check_device, check_float_tensor, check_probability, describe
 from pointgraph.clouds import Clouds
-from pointgraph.functional.backends import attend
-from pointgraph.functional.request import Request
 from pointgraph.modes import autocast_dtype
+from pointgraph.ops.attention.dispatch import attend, attention_backend
+from pointgraph.ops.attention.request import Request
 from pointgraph.patterns import Graph
 from pointgraph.patterns.masks import Mask, read_mask
+
+__all__ = ["attention", "attention_backend"]
 
 
 def attention(

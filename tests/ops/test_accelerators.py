@@ -8,7 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import pointgraph as pg
 from pointgraph import kernels
-from pointgraph.functional import attention, fused_groups, padded, varlen
+from pointgraph.functional import attention
+from pointgraph.ops.attention import fused_groups, padded, varlen
 from pointgraph.patterns.edges import grouped_edges, sort_edges
 from tests import cases, reference
 from tests.reference import all_pairs, close, ragged, random_edges, same_with_gradients

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.functional import scatter
-from pointgraph.functional.request import Request, Result, dropout_factors
-from pointgraph.functional.second_order import differentiable_grads
 from pointgraph.kernels import Adjacency
 from pointgraph.modes import is_exporting, is_traced, is_transformed, needs_plain_backward
+from pointgraph.ops.attention import scatter
+from pointgraph.ops.attention.request import Request, Result, dropout_factors
+from pointgraph.ops.second_order import differentiable_grads
 from pointgraph.patterns import Graph
 
 MAX_HEAD_SIZE = 1024
@@ -82,7 +82,7 @@ def _allocate_outputs(
 def _kernels(query: Tensor) -> Any:
     package = kernels.for_device(query.device)
     assert package is not None
-    return package.attention
+    return package.graph_attention
 
 
 def _forward(

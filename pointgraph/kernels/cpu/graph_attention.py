@@ -12,9 +12,20 @@ import torch
 from torch import Tensor
 
 from pointgraph.kernels import Adjacency
-from pointgraph.kernels.cpu import threads
-from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows
-from pointgraph.kernels.cpu.simd import exp, full, load, prefetch, repeat, store, sum_runs, sum_tiles, tile, where
+from pointgraph.kernels.cpu.runtime import threads
+from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, as_rows
+from pointgraph.kernels.cpu.runtime.simd import (
+    exp,
+    full,
+    load,
+    prefetch,
+    repeat,
+    store,
+    sum_runs,
+    sum_tiles,
+    tile,
+    where,
+)
 
 _REGISTER_BUDGET = 128  # Channels handled at once: more would spill out of the registers.
 _LEAST_WORK, _USUAL_WORK = 2**17, 2**21  # Of a task, in edges x channels.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
-from pointgraph.functional.request import Request, Result, dropout_factors
+from pointgraph.ops.attention.request import Request, Result, dropout_factors
 from pointgraph.patterns import Graph
 
 

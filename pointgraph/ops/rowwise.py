@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointgraph.functional import compiled_chain, sliced_chain
-from pointgraph.functional.second_order import differentiable_grads
-from pointgraph.functional.steps import Step
 from pointgraph.modes import is_eager_cpu, needs_plain_backward
+from pointgraph.ops import compiled_chain, sliced_chain
+from pointgraph.ops.second_order import differentiable_grads
+from pointgraph.ops.steps import Step
 
 
 def run(x: Tensor, steps: Sequence[Step], residual: Tensor | None, pieces: int) -> tuple[Tensor, ...]:

@@ -9,11 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pointgraph import kernels
 from pointgraph.clouds import Clouds
-from pointgraph.functional import padded
-from pointgraph.functional.fused import kernel_dtype, kernel_refusal
-from pointgraph.functional.request import Request, Result
-from pointgraph.functional.second_order import differentiable_grads
 from pointgraph.modes import is_traced, needs_plain_backward
+from pointgraph.ops.attention import padded
+from pointgraph.ops.attention.fused_graph import kernel_dtype, kernel_refusal
+from pointgraph.ops.attention.request import Request, Result
+from pointgraph.ops.second_order import differentiable_grads
 from pointgraph.patterns.groups import Groups
 
 
@@ -51,8 +51,10 @@ def _forward(request: Request) -> Any:
         mask = mask.to(precise).contiguous().expand(groups.queries.count, heads, groups.queries.longest, -1)
     seeds = [kernels.cpu.dropout.seeds(*rows.shape[:2]) if request.dropout_p else None for rows in (query, key)]
     out = kernels.empty(query.shape, query)
-    operands = kernels.cpu.groups.Operands(query, key, value, key_bias, mask, *seeds, out, statistics)
-    kernels.cpu.groups.forward(groups.queries.layout, groups.keys.layout, operands, request.scale, request.dropout_p)
+    operands = kernels.cpu.group_attention.Operands(query, key, value, key_bias, mask, *seeds, out, statistics)
+    kernels.cpu.group_attention.forward(
+        groups.queries.layout, groups.keys.layout, operands, request.scale, request.dropout_p
+    )
     return operands
 
 
@@ -86,10 +88,12 @@ class _GroupAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:
-        operands, groups = kernels.cpu.groups.Operands(*ctx.saved_tensors), ctx.groups
+        operands, groups = kernels.cpu.group_attention.Operands(*ctx.saved_tensors), ctx.groups
         if needs_plain_backward(grad_out):
             plain = partial(_plain, groups, operands, *ctx.settings)
             return None, *differentiable_grads(plain, operands[:3], [grad_out])
         grads = [kernels.empty(tensor.shape, tensor) for tensor in operands[:3]]
-        kernels.cpu.groups.backward(groups.queries.layout, groups.keys.layout, operands, grad_out, grads, *ctx.settings)
+        kernels.cpu.group_attention.backward(
+            groups.queries.layout, groups.keys.layout, operands, grad_out, grads, *ctx.settings
+        )
         return None, *grads

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.functional.steps import Step
 from pointgraph.modes import autocast_dtype, is_eager_cpu
+from pointgraph.ops.steps import Step
 
 MAX_WIDTH = 256
 """Wider layers' weights leave the cache between one tile of tokens and the next, so libraries serve them better."""
@@ -35,7 +35,7 @@ def forward(
     steps: Sequence[Step], tensors: Sequence[Tensor | None], x: Tensor, residual: Tensor | None, pieces: int
 ) -> tuple[Tensor, ...]:
     """`residual + steps(x)`, in `pieces`."""
-    shape, empty = (x.shape[0], steps[-1].outputs // pieces), kernels.cpu.memory.empty
+    shape, empty = (x.shape[0], steps[-1].outputs // pieces), kernels.memory.empty
     outs = tuple([empty(shape, torch.float32) for _ in range(pieces)])
     kernels.cpu.chain.forward(steps, tensors, x, residual, outs)
     return outs
@@ -48,6 +48,6 @@ def backward(
     grads = [
         tensor.new_empty(tensor.shape) if tensor is not None and tensor.requires_grad else None for tensor in tensors
     ]
-    grad_x = kernels.cpu.memory.empty(x.shape, torch.float32)
+    grad_x = kernels.memory.empty(x.shape, torch.float32)
     kernels.cpu.chain.backward(steps, tensors, x, upstream, adds_input, grad_x, grads)
     return [grad_x, *grads]

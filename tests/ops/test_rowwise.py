@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import pointgraph as pg
-from pointgraph.functional import compiled_chain, sliced_chain, steps
 from pointgraph.layers import chain
+from pointgraph.ops import compiled_chain, sliced_chain, steps
 from tests import cases, reference
 from tests.reference import DIM, HEADS, close, gradients, randomised, same_with_gradients, saved_bytes
 

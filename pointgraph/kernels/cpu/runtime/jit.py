@@ -16,14 +16,14 @@ import torch
 from llvmlite import binding
 from numba import types
 
-from pointgraph.kernels.cpu import threads
+from pointgraph.kernels.cpu.runtime import threads
 
 # No flag may assume that values are finite: -inf is how masks shut pairs out, and NaN must stay visible.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # Numba notices edits only in a kernel's own file, so the cache key covers the whole folder.
 _BUILD = hashlib.sha1(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     + f"{binding.get_host_cpu_name()} {numba.config.CPU_NAME} {numba.config.BOUNDSCHECK}".encode()
     + torch.backends.cpu.get_cpu_capability().encode()
 ).hexdigest()

@@ -3,9 +3,9 @@
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from pointgraph.functional.padded import MAX_BATCH_ROWS
-from pointgraph.functional.request import Request, Result
 from pointgraph.modes import is_exporting, is_transformed
+from pointgraph.ops.attention.padded import MAX_BATCH_ROWS
+from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns.groups import Groups
 
 

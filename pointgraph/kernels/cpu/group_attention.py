@@ -12,9 +12,9 @@ from torch import Tensor
 
 from pointgraph.clouds import Layout
 from pointgraph.kernels import dropout_scale
-from pointgraph.kernels.cpu.jit import Const, Kernel, as_rows, helper, routine
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
-from pointgraph.kernels.cpu.simd import exp, full, load, store, sum_runs, uniform, where
+from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, as_rows, helper, routine
+from pointgraph.kernels.cpu.runtime.simd import exp, full, load, store, sum_runs, uniform, where
 
 _KEY_BLOCK = 64
 _QUERIES_PER_ITEM = 512

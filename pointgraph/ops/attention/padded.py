@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from pointgraph.checks import check_dense_size
-from pointgraph.functional.request import Request, Result
-from pointgraph.functional.scatter import segment_softmax
 from pointgraph.modes import is_exporting, is_traced
+from pointgraph.ops.attention.request import Request, Result
+from pointgraph.ops.attention.scatter import segment_softmax
 from pointgraph.patterns import Graph
 from pointgraph.patterns.buckets import Bucket
 from pointgraph.patterns.dense import pair_places

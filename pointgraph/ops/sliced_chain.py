@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.functional.steps import ROW_STEP, Drop, Linear, Parameters, Step
+from pointgraph.ops.steps import ROW_STEP, Drop, Linear, Parameters, Step
 
 MIN_ROWS = 1024
 """Rows in the smallest full slice: fewer would spend the time on reading wide weights."""
@@ -50,7 +50,7 @@ def _share_out(steps: Sequence[Step], x: Tensor) -> list[list[slice]]:
 
 def _on_threads(work: Callable[[list[slice]], Any], shares: list[list[slice]]) -> list[Any]:
     mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
-    return kernels.cpu.threads.map_on_threads(mode()(work), shares)  # Each thread has modes of its own.
+    return kernels.cpu.runtime.threads.map_on_threads(mode()(work), shares)  # Each thread has modes of its own.
 
 
 def _prepared(steps: Sequence[Step], tensors: Sequence[Tensor | None]) -> Chain:

@@ -1,0 +1,1 @@
+"""Operations: tensors and patterns in, never a module."""

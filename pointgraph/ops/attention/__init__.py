@@ -1,0 +1,1 @@
+"""Attention along a pattern, with a file for each back end."""
