@@ -3,6 +3,7 @@
 from pointgraph import functional, models, tiling, transforms
 from pointgraph.functional import attention_backend
 from pointgraph.geometry import curve_order, fps, knn, knn_graph, knn_interpolate, radius, radius_graph
+from pointgraph.kernels import disable_kernels
 from pointgraph.layers import (
     Attention,
     FourierEmbedding,
@@ -46,6 +47,7 @@ __all__ = [
     "attention_backend",
     "attention_mask",
     "curve_order",
+    "disable_kernels",
     "fps",
     "functional",
     "knn",

@@ -1,19 +1,27 @@
 """Argument checks shared by the whole package."""
 
 import math
+import warnings
 from numbers import Integral, Real
-from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
 
-from pointgraph.modes import is_exporting, is_traced
+from pointgraph.modes import has_values, is_exporting, is_traced
 
 MAX_INDEX = 2**31 - 1
 """Most points, and most edges, in one call: the kernels index with 32 bits."""
 
 INDEX_DTYPES = (torch.int64, torch.int32)
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, consequence: str, cause: Exception) -> None:
+    """Say, once in a process, that something around the library is unusable."""
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"pointgraph: {consequence}. {type(cause).__name__}: {cause}", RuntimeWarning, stacklevel=2)
 
 
 def describe(value: object) -> str:
@@ -23,7 +31,7 @@ def describe(value: object) -> str:
     return "None" if value is None else type(value).__name__
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
+def check_count(name: str, value: object, minimum: int = 1) -> int:
     """Return `value`, which must be an integer of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
         raise TypeError(f"`{name}` must be an integer, got {describe(value)}")
@@ -32,7 +40,14 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 
 
-def check_length(name: str, value: Any) -> float:
+def head_size(name: str, dim: int, num_heads: int) -> int:
+    """Channels in each head."""
+    if check_count(name, dim) % check_count("num_heads", num_heads):
+        raise ValueError(f"`{name}` must be divisible by `num_heads`, got {dim} and {num_heads}")
+    return dim // num_heads
+
+
+def check_length(name: str, value: object) -> float:
     """Return `value`, which must be a positive, finite number."""
     if not isinstance(value, Real):
         raise TypeError(f"`{name}` must be a number, got {describe(value)}")
@@ -41,13 +56,22 @@ def check_length(name: str, value: Any) -> float:
     return float(value)
 
 
-def check_probability(name: str, value: Any) -> float:
+def check_probability(name: str, value: object) -> float:
     """Return `value`, which must lie between 0 and 1."""
     if not isinstance(value, (float, Real)):
         raise TypeError(f"`{name}` must be a number, got {describe(value)}")
     if not 0 <= float(value) <= 1:
         raise ValueError(f"`{name}` must be between 0 and 1, got {value}")
     return float(value)
+
+
+def check_scale(name: str, scale: object) -> float:
+    """Return `scale`, which must be a finite number."""
+    if not isinstance(scale, (float, Real)):
+        raise TypeError(f"`{name}` must be a number or None, got {describe(scale)}")
+    if not -math.inf < float(scale) < math.inf:
+        raise ValueError(f"`{name}` must be finite, got {scale}")
+    return float(scale)
 
 
 def check_float_tensor(name: str, value: object) -> Tensor:
@@ -74,7 +98,7 @@ def require(condition: Tensor, message: str) -> None:
     """Raise unless the scalar `condition` holds, without stalling an accelerator or breaking a compiled graph."""
     if is_exporting():
         return
-    if torch.compiler.is_compiling() or not condition.is_cpu:
+    if not condition.is_cpu or not has_values(condition):
         torch._assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
@@ -82,9 +106,9 @@ def require(condition: Tensor, message: str) -> None:
 
 def check_finite(name: str, pos: Tensor, may_wait: bool = True) -> None:
     """Refuse `(N, D)` coordinates that hold NaN or infinity."""
-    if is_traced() or not (may_wait or pos.is_cpu):
+    if not (may_wait or pos.is_cpu) or not has_values(pos):
         require(pos.isfinite().all(), f"`{name}` holds NaN or infinite coordinates")
-    elif not pos.is_meta and not math.isfinite(pos.detach().sum()):  # One cheap pass clears almost every input.
+    elif not math.isfinite(pos.detach().sum()):  # One cheap pass clears almost every input.
         rows = (~pos.isfinite()).any(1).nonzero()
         if len(rows):
             raise ValueError(

@@ -1,32 +1,15 @@
 """Which cloud each row belongs to."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from pointgraph.checks import INDEX_DTYPES, check_count, check_device, describe, require
-from pointgraph.modes import is_traced
+from pointgraph.kernels.operands import Layout
+from pointgraph.modes import has_values
+from pointgraph.ops.define import index_operator, unknown_size
 
 MAX_CLOUDS = 2**26
 """Cloud ids stay below this, because skipped ids count as empty clouds."""
-
-
-class Layout(NamedTuple):
-    """Rows after a stable sort by cloud."""
-
-    ptr: Tensor
-    """`(B + 1,)` int64: cloud `b` fills places `ptr[b]` to `ptr[b + 1]`."""
-    order: Tensor | None
-    """`(N,)` int64: the row at each place, or `None` if the rows are sorted already."""
-
-    def rows_at(self, places: Tensor) -> Tensor:
-        """The caller's rows at `places`."""
-        return places if self.order is None else self.order[places]
-
-    def sort(self, values: Tensor) -> Tensor:
-        """`values`, one for each row, moved to their places."""
-        return values if self.order is None else values.index_select(0, self.order)
 
 
 class Clouds:
@@ -79,11 +62,13 @@ class Clouds:
     @staticmethod
     def from_layout(layout: Layout, num_rows: int) -> "Clouds":
         """The clouds that a trusted `layout` describes."""
+        if layout.order is None and layout.ptr.shape[0] == 2:
+            return Clouds(None, num_rows, layout.ptr.device)
         batch = torch.repeat_interleave(layout.ptr.diff(), output_size=num_rows)
         if layout.order is not None:
             batch = torch.empty_like(batch).scatter_(0, layout.order, batch)
         clouds = Clouds(batch, num_rows, batch.device)
-        clouds._count, clouds._layout = len(layout.ptr) - 1, layout
+        clouds._count, clouds._layout = layout.ptr.shape[0] - 1, layout
         return clouds
 
     def copy_to(self, device: torch.device) -> "Clouds":
@@ -100,7 +85,7 @@ class Clouds:
 
     def count_if_known(self, may_wait: bool) -> int | None:
         """`count`, unless reading it would break a compiled graph or wait for an accelerator unasked."""
-        if self._batch is None or (not is_traced() and not self._batch.is_meta and (may_wait or self._batch.is_cpu)):
+        if self._batch is None or ((may_wait or self._batch.is_cpu) and has_values(self._batch)):
             return self.count
         return self._stated_count if self._count is None else self._count
 
@@ -123,11 +108,12 @@ class Clouds:
         """Number of clouds, empty ones included."""
         if self.shape is not None:
             return self.shape[0]
+        if self._count is None and not has_values(self.batch):
+            return self.layout.ptr.shape[0] - 1 if self._stated_count is None else self._stated_count
         if self._count is None:
             self._count = self._read_count()
         return self._count
 
-    @torch.compiler.disable
     def _read_count(self) -> int:
         lowest, highest = map(int, self.batch.aminmax()) if self.num_rows else (0, -1)
         count = highest + 1 if self._stated_count is None else self._stated_count
@@ -145,9 +131,13 @@ class Clouds:
     @property
     def layout(self) -> Layout:
         """Where each cloud lies once the rows are sorted."""
-        if self._layout is None:
-            self._layout = self._sort()
-        return self._layout
+        if self._layout is not None:
+            return self._layout
+        if self._batch is not None and not has_values(self._batch):  # Not kept: the pattern may outlive the trace.
+            return Layout(*sort_clouds(self._batch, self._stated_count, self.name))
+        layout = self._sort()
+        self._layout = layout if has_values(layout.ptr) else None
+        return layout
 
     def _sort(self) -> Layout:
         bounds = torch.arange(self.count + 1, device=self.device)
@@ -185,4 +175,15 @@ class Clouds:
         """The same clouds, holding only the indexed `rows`."""
         if self.is_single:
             return Clouds(None, rows.shape[0], self.device)
-        return Clouds(self.batch[rows], rows.shape[0], self.device, self.count, self.name)
+        return Clouds(self.batch[rows], rows.shape[0], self.device, self.count_if_known(may_wait=True), self.name)
+
+
+def _fake_layout(batch: Tensor, count: int | None, name: str) -> list[Tensor]:
+    return [batch.new_empty(unknown_size(minimum=1) if count is None else count + 1), batch.new_empty(batch.shape)]
+
+
+@index_operator(_fake_layout)
+def sort_clouds(batch: Tensor, count: int | None, name: str) -> list[Tensor]:
+    """`Clouds.layout` for a traced call, which cannot know whether the rows are sorted."""
+    layout = Clouds(batch, len(batch), batch.device, count, name).layout
+    return [layout.ptr, layout.rows_at(torch.arange(len(batch), device=batch.device))]

@@ -1,11 +1,8 @@
 """The attention function."""
 
-import math
-from numbers import Real
-
 from torch import Tensor
 
-from pointgraph.checks import check_device, check_float_tensor, check_probability, describe
+from pointgraph.checks import check_device, check_float_tensor, check_probability, check_scale
 from pointgraph.clouds import Clouds
 from pointgraph.modes import autocast_dtype
 from pointgraph.ops.attention.dispatch import attend, attention_backend
@@ -53,15 +50,6 @@ def attention(
     if bias is not None:
         request = request._replace(bias=_read_bias(bias, request))
     return attend(request).out
-
-
-def check_scale(name: str, scale: object) -> float:
-    """Return `scale`, which must be a finite number."""
-    if not isinstance(scale, (float, Real)):
-        raise TypeError(f"`{name}` must be a number or None, got {describe(scale)}")
-    if not -math.inf < float(scale) < math.inf:
-        raise ValueError(f"`{name}` must be finite, got {scale}")
-    return float(scale)
 
 
 def _read_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

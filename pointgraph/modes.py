@@ -1,17 +1,40 @@
-"""How torch is running the current call: eagerly, traced, transformed or under autocast."""
+"""How torch is running the current call: eagerly, traced, watched, transformed or under autocast."""
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
+from torch._C import _len_torch_dispatch_stack as dispatch_modes
+from torch._C import _len_torch_function_stack as function_modes
+from torch._subclasses import FakeTensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 
+@torch.compiler.assume_constant_result  # Traced by torch 2.11's compiler, `is_exporting` would always be true.
 def is_exporting() -> bool:
     """Whether the call is being recorded for another runtime, which has none of our kernels."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or _is_tracing()
+
+
+def has_mode() -> bool:
+    """Whether a function mode or a dispatch mode sees each tensor operation. A default device does not count."""
+    if not is_dynamo_compiling() and dispatch_modes():
+        return True
+    return function_modes() > 0 and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def is_traced() -> bool:
-    """Whether the call is being compiled or exported, so that values cannot be read."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    """Whether the call is being recorded, or run on fake tensors, so that values cannot be read."""
+    if is_compiling() or _is_tracing():
+        return True
+    return has_mode() and bool(get_proxy_mode() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE))
+
+
+def is_watched() -> bool:
+    """Whether some tool would miss work that does not pass through torch's dispatcher."""
+    return is_compiling() or _is_tracing() or has_mode() or torch.autograd._profiler_enabled()
 
 
 def is_transformed() -> bool:
@@ -19,14 +42,14 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def is_eager_cpu(tensor: Tensor) -> bool:
-    """Whether `tensor` is an ordinary CPU tensor in an ordinary call, so that a kernel may read it directly."""
-    return not is_traced() and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and not is_transformed()
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may read what `tensor` holds."""
+    return not (is_traced() or tensor.is_meta or type(tensor) is FakeTensor)
 
 
-def needs_plain_backward(*upstream: Tensor | None) -> bool:
-    """Whether a backward is itself recorded, or is given batched gradients, which have no memory for a kernel."""
-    return torch.is_grad_enabled() or not all(grad is None or torch._C._has_storage(grad) for grad in upstream)
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on `tensors`."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

@@ -2,18 +2,39 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data
+from torch_geometric.nn import Linear
 
 from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
 from pointgraph.modes import autocast_dtype
 
-Input = TypeVar("Input", bound=Tensor | Data | Batch)
+
+class NamedPoints(Protocol):
+    """What pooling returns: a named tuple with `x`, `pos` and `batch`."""
+
+    @property
+    def x(self) -> Tensor: ...
+
+
+Points: TypeAlias = Tensor | Data | Batch | NamedPoints
+Input = TypeVar("Input", bound=Points)
 """Layers return the form that they were given."""
+Given = TypeVar("Given")
+
+
+def has_attributes(x: object) -> bool:
+    """Whether `x` carries its features, coordinates and cloud ids as attributes."""
+    return not isinstance(x, Tensor) and (isinstance(x, Data) or (isinstance(x, tuple) and hasattr(x, "x")))
+
+
+def features(x: Points) -> Tensor:
+    """The tensor of features in `x`."""
+    return x if isinstance(x, Tensor) else x.x
 
 
 @dataclass
@@ -29,21 +50,20 @@ class Tokens:
     key_bias: Tensor | None
     """`(N,)` what the key padding mask adds to each row's logits as a key."""
 
-    def rows(self, x: Any) -> Tensor:
+    def rows(self, x: Points) -> Tensor:
         """The `(N, C)` rows of `x`, which has the form that was read."""
-        x = x.x if isinstance(x, Data) else x
-        return self._defuse(x if self.dense_shape is None else self._flatten(x))
+        return self._defuse(features(x) if self.dense_shape is None else self._flatten(features(x)))
 
-    def restore(self, rows: Tensor, like: Any) -> Any:
+    def restore(self, rows: Tensor, like: Input) -> Input:
         """`rows` in the form of the input `like`."""
         if self.dense_shape is not None:
             rows = rows.reshape(*self.dense_shape, rows.shape[1])
             rows = rows if self.batch_first else rows.transpose(0, 1).contiguous()
-        if not isinstance(like, Data):
-            return rows
-        data = copy.copy(like)
-        data.x = rows
-        return data
+        if isinstance(like, Data):
+            data = copy.copy(like)
+            data.x = rows
+            return data
+        return rows if isinstance(like, Tensor) else like._replace(x=rows)  # type: ignore[return-value, union-attr]
 
     def embedding(self, name: str, value: Tensor | None, channels: int) -> Tensor | None:
         """The rows of a positional embedding, which is shaped like the tokens or broadcasts to them."""
@@ -104,13 +124,13 @@ def as_additive(mask: Tensor) -> Tensor:
     return torch.zeros_like(mask, dtype=torch.float32).masked_fill(mask, -torch.inf)
 
 
-def attribute(x: Any, name: str, override: Any = None) -> Any:
+def attribute(x: object, name: str, override: Given | None = None) -> Given | Tensor | None:
     """An explicit argument, or failing that the attribute of a `Data` input."""
-    return getattr(x, name, None) if override is None and isinstance(x, Data) else override
+    return getattr(x, name, None) if override is None and has_attributes(x) else override
 
 
 def read_tokens(
-    x: Any,
+    x: object,
     channels: int | None,
     batch: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
@@ -125,7 +145,7 @@ def read_tokens(
     `names` are the caller's for the input, its ids and its padding. The input must suit the weight of `like`.
     """
     name, batch_name, padding_name = names
-    if isinstance(x, Data):
+    if has_attributes(x):
         if batch is None:
             batch = attribute(x, "batch")
             batch_size = x.num_graphs if isinstance(x, Batch) else batch_size
@@ -133,12 +153,17 @@ def read_tokens(
             raise ValueError(f"`{name}` is a Data object without `x`; set `data.x` to the points' (N, C) features")
     elif not isinstance(x, Tensor):
         raise TypeError(f"`{name}` must be a tensor, Data or Batch, got {describe(x)}")
-    check_float_tensor(name, x)
+    x = check_float_tensor(name, x)
     if x.dim() not in (2, 3) or (channels is not None and x.shape[-1] != channels):
         width = "C" if channels is None else channels
         dense = f"(B, N, {width})" if batch_first else f"(N, B, {width})"
         raise ValueError(f"`{name}` must have {width} channels, as (N, {width}) or {dense}, got {tuple(x.shape)}")
-    if isinstance(weight := getattr(like, "weight", None), Tensor):
+    # Reading a parametrised weight would run it once more, and a wrapper may convert its input.
+    if (
+        like is not None
+        and type(like) in (torch.nn.Linear, Linear)
+        and isinstance(weight := like._parameters.get("weight"), Tensor)
+    ):
         _check_suits(name, x, weight)
 
     dense_shape = None

@@ -23,7 +23,8 @@ def use(x: Tensor, data: Data, batch: Batch, block: pg.TransformerBlock, layer: 
 
 @pytest.mark.slow
 def test_data_in_gives_data_out(tmp_path, monkeypatch):
-    mypy = pytest.importorskip("mypy.api")
+    from mypy import api as mypy
+
     monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[1]))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mypy.ini").write_text(

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointgraph.clouds import Clouds
-from pointgraph.geometry.points import cloud_extremes, read_points
+from pointgraph.clouds import Clouds, Layout
+from pointgraph.geometry.points import cloud_extremes, exact_points, read_points
+from pointgraph.ops.define import index_operator
 
 ORDERS = ("hilbert", "z", "hilbert-trans", "z-trans")
 _MAX_DIMS = 6
@@ -22,7 +23,6 @@ def check_order(order: str) -> str:
     return order
 
 
-@torch.compiler.disable
 def curve_order(pos: Tensor, batch: Tensor | None = None, order: str = "hilbert") -> Tensor:
     """Sort points by cloud, then along a curve through their own cloud's bounding cube.
 
@@ -38,11 +38,18 @@ def curve_order(pos: Tensor, batch: Tensor | None = None, order: str = "hilbert"
         >>> curve_order(torch.tensor([[3.0], [1.0], [2.0]])).tolist()
         [1, 2, 0]
     """
-    return sort_along_curve(*read_points(pos, batch), check_order(order))
+    pos, clouds = read_points(pos, batch)
+    return curve_rows(pos, *clouds.layout, curve=check_order(order))[0]
+
+
+@index_operator(lambda pos, *_, **__: [pos.new_empty(pos.shape[0], dtype=torch.long)])
+def curve_rows(pos: Tensor, ptr: Tensor, order: Tensor | None, *, curve: str) -> list[Tensor]:
+    """`curve_order` for clouds with this layout."""
+    return [sort_along_curve(exact_points("pos", pos), Clouds.from_layout(Layout(ptr, order), len(pos)), curve)]
 
 
 def sort_along_curve(pos: Tensor, clouds: Clouds, order: str) -> Tensor:
-    """`curve_order` for what `read_points` returns."""
+    """`curve_order` for what `exact_points` returns."""
     dims = pos.shape[1]
     if dims > _MAX_DIMS:
         raise ValueError(f"curves run through at most {_MAX_DIMS} dimensions, but `pos` has {dims} columns")

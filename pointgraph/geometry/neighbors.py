@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +10,22 @@ from torch import Tensor
 from pointgraph import kernels
 from pointgraph.checks import MAX_INDEX, check_count, check_device, check_edge_count, describe
 from pointgraph.clouds import Clouds, Layout
-from pointgraph.geometry import cluster
+from pointgraph.geometry import cluster, plain
 from pointgraph.geometry.curves import sort_along_curve
-from pointgraph.geometry.points import on_values, read_points
+from pointgraph.geometry.points import exact_points, read_points
+from pointgraph.ops.define import index_operator, unknown_size
 
 _COUNT_FIRST_ABOVE = 64  # Past this cap, counting a radius's points costs less than reserving room for the cap.
+
+
+class Wanted(NamedTuple):
+    """Each query's nearest `cap` points within `r`, and who looks for them."""
+
+    cap: int
+    r: float | None = None
+    cosine: bool = False
+    backend: str = "builtin"
+    workers: int = 1
 
 
 def knn(
@@ -48,7 +60,8 @@ def knn(
         >>> knn(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([[4.0]]), k=2).tolist()
         [[0, 0], [2, 1]]
     """
-    return _pairs(x, y, batch_x, batch_y, batch_size, check_count("k", k), None, cosine, backend, num_workers)
+    wanted = Wanted(check_count("k", k), cosine=cosine, backend=backend, workers=num_workers)
+    return _pairs(x, y, batch_x, batch_y, batch_size, wanted)
 
 
 def knn_graph(
@@ -78,7 +91,8 @@ def knn_graph(
         >>> knn_graph(torch.tensor([[0.0], [1.0], [5.0]]), k=1).tolist()
         [[1, 0, 1], [0, 1, 2]]
     """
-    return _graph(x, batch, batch_size, check_count("k", k), None, loop, flow, cosine, backend, num_workers)
+    wanted = Wanted(check_count("k", k), cosine=cosine, backend=backend, workers=num_workers)
+    return search_graph(*read_points(x, batch, batch_size, ("x", "batch")), wanted, loop, flow)
 
 
 def radius(
@@ -103,7 +117,7 @@ def radius(
         `(2, E)` pairs, laid out as in `knn`.
     """
     r, cap = check_radius(r, max_num_neighbors)
-    return _pairs(x, y, batch_x, batch_y, batch_size, cap, r, False, backend, num_workers)
+    return _pairs(x, y, batch_x, batch_y, batch_size, Wanted(cap, r, backend=backend, workers=num_workers))
 
 
 def radius_graph(
@@ -128,7 +142,8 @@ def radius_graph(
         [[1, 0], [0, 1]]
     """
     r, cap = check_radius(r, max_num_neighbors)
-    return _graph(x, batch, batch_size, cap, r, loop, flow, False, backend, num_workers)
+    wanted = Wanted(cap, r, backend=backend, workers=num_workers)
+    return search_graph(*read_points(x, batch, batch_size, ("x", "batch")), wanted, loop, flow)
 
 
 def check_radius(r: float, max_num_neighbors: int | None) -> tuple[float, int]:
@@ -140,68 +155,116 @@ def check_radius(r: float, max_num_neighbors: int | None) -> tuple[float, int]:
     return float(r), MAX_INDEX if max_num_neighbors is None else check_count("max_num_neighbors", max_num_neighbors)
 
 
-@on_values
 def _pairs(
-    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None, cap: int,
-    r: float | None, cosine: bool, backend: str, workers: int,
-) -> Tensor:  # fmt: skip
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None, wanted: Wanted
+) -> Tensor:
     x, clouds = read_points(x, batch_x, batch_size, ("x", "batch_x"))
     y, query_clouds = read_points(y, batch_y, batch_size, ("y", "batch_y"))
     check_device("y", y, x.device)
     if x.shape[1] != y.shape[1]:
         raise ValueError(f"`x` and `y` must have the same number of columns, got {x.shape[1]} and {y.shape[1]}")
-    count = max(clouds.count, query_clouds.count)
-    if count > 1 and (batch_x is None or batch_y is None):
+    if (batch_x is None or batch_y is None) and (count := max(clouds.count, query_clouds.count)) > 1:
         raise ValueError(f"there are {count} clouds, so both `batch_x` and `batch_y` are needed")
-    clouds, query_clouds = clouds.with_count(count), query_clouds.with_count(count)
-    return _search(x, clouds, y, query_clouds, cap, r, False, 0, cosine, backend, workers)
+    return _run(x, clouds.layout, y, query_clouds.layout, wanted, loop=False, query_side=0, name="x")
 
 
-@on_values
-def _graph(
-    x: Tensor, batch: Tensor | None, batch_size: int | None, cap: int, r: float | None, loop: bool, flow: str,
-    cosine: bool, backend: str, workers: int,
-) -> Tensor:  # fmt: skip
+def search_graph(
+    points: Tensor, clouds: Clouds, wanted: Wanted, loop: bool, flow: str = "source_to_target", name: str = "x"
+) -> Tensor:
+    """The `edge_index` from each point's neighbours, for what `read_points` returns."""
     if flow not in ("source_to_target", "target_to_source"):
         raise ValueError(f"`flow` must be 'source_to_target' or 'target_to_source', got {flow!r}")
-    x, clouds = read_points(x, batch, batch_size, ("x", "batch"))
-    query_side = int(flow == "source_to_target")
-    return _search(x, clouds, None, clouds, cap, r, bool(loop), query_side, cosine, backend, workers)
+    layout = clouds.layout
+    return _run(points, layout, None, layout, wanted, bool(loop), int(flow == "source_to_target"), name)
 
 
-def _search(
-    points: Tensor, clouds: Clouds, queries: Tensor | None, query_clouds: Clouds, cap: int, r: float | None, loop: bool,
-    query_side: int, cosine: bool, backend: str, workers: int,
-) -> Tensor:  # fmt: skip
-    """Edges from each query to its nearest `cap` points within `r`. Without `queries`, the points ask."""
-    cluster.check_backend(backend)
-    device = points.device
+def _run(
+    points: Tensor,
+    layout: Layout,
+    queries: Tensor | None,
+    query_layout: Layout,
+    wanted: Wanted,
+    loop: bool,
+    query_side: int,
+    name: str,
+) -> Tensor:
+    cap, r, cosine, backend, workers = wanted
+    options = min(cap, MAX_INDEX), r, bool(cosine), cluster.check_backend(backend), workers
+    operands = points, *layout, queries, *query_layout, *options, loop, query_side, name
+    return search(*operands)[0]
+
+
+@index_operator(lambda points, *_: [points.new_empty(2, unknown_size(), dtype=torch.long)])
+def search(
+    points: Tensor,
+    ptr: Tensor,
+    order: Tensor | None,
+    queries: Tensor | None,
+    query_ptr: Tensor,
+    query_order: Tensor | None,
+    cap: int,
+    r: float | None,
+    cosine: bool,
+    backend: str,
+    workers: int,
+    loop: bool,
+    query_side: int,
+    name: str,
+) -> list[Tensor]:
+    """Edges between each query, in row `query_side`, and what is `Wanted`. Without `queries`, the points ask."""
+    points, queries = exact_points(name, points), None if queries is None else exact_points("y", queries)
+    clouds = query_clouds = Clouds.from_layout(Layout(ptr, order), len(points))
+    if queries is not None:
+        count = max(len(ptr), len(query_ptr)) - 1
+        query_clouds = Clouds.from_layout(Layout(query_ptr, query_order), len(queries)).with_count(count)
+        clouds = clouds.with_count(count)
     if not clouds.num_rows or not query_clouds.num_rows:
-        return torch.empty(2, 0, dtype=torch.long, device=device)
-    cap = min(cap, clouds.longest)
+        return [ptr.new_empty(2, 0)]
+    cap, limit = min(cap, clouds.longest), math.inf if r is None else r * r
     if cosine:
         points, queries = _directions(points), None if queries is None else _directions(queries)
     if backend == "torch_cluster":
         edges = cluster.search(points, clouds, queries, query_clouds, cap, r, loop, workers)
-        return edges.flip(0) if query_side else edges
+        return [edges.flip(0) if query_side else edges]
+    return [_builtin_search(points, clouds, queries, query_clouds, cap, limit, loop, query_side)]
 
-    # Devices without kernels search on the CPU, which is exact and takes linear memory.
-    searcher = (kernels.for_device(device) or kernels.cpu).neighbors
 
-    def arranged(pos: Tensor, owners: Clouds) -> Layout:
-        if not searcher.NEEDS_CURVE_ORDER:
-            return owners.layout
+def _builtin_search(
+    points: Tensor,
+    clouds: Clouds,
+    queries: Tensor | None,
+    query_clouds: Clouds,
+    cap: int,
+    limit: float,
+    loop: bool,
+    query_side: int,
+) -> Tensor:
+    def along_curve(pos: Tensor, owners: Clouds) -> Layout:
         return Layout(owners.layout.ptr, sort_along_curve(pos[:, :3], owners, "hilbert"))
 
-    layout = arranged(points, clouds)
-    query_layout = layout if queries is None else arranged(queries, query_clouds)
-    search = searcher.Search(points, layout, queries, query_layout, math.inf if r is None else r * r)
-    if r is not None and cap > _COUNT_FIRST_ABOVE:
-        capacity = search.count().clamp(max=cap - loop)
-    else:
-        capacity = (clouds.sizes - int(queries is None)).clamp(max=cap - loop).index_select(0, query_clouds.batch)
-    check_edge_count(int(capacity.sum()) + loop * len(capacity), 20, device, "ask for fewer neighbours")
-    return search.edges(capacity, loop, query_side).to(device)
+    # What a device's own kernel cannot do goes to the CPU's, which is exact and takes linear memory.
+    for here in points, points.new_empty(0, device="cpu"):
+        if (kernel := kernels.find(kernels.neighbors, here)) is None:
+            continue
+        layout = along_curve(points, clouds) if kernel.NEEDS_CURVE_ORDER else clouds.layout
+        query_layout = (
+            along_curve(queries, query_clouds)
+            if kernel.NEEDS_CURVE_ORDER and queries is not None
+            else query_clouds.layout
+        )
+        index = kernel.Search(points, layout, queries, layout if queries is None else query_layout, limit)
+        if limit < math.inf and cap > _COUNT_FIRST_ABOVE:
+            capacity = index.count().clamp(max=cap - loop)
+        else:
+            capacity = (clouds.sizes - int(queries is None)).clamp(max=cap - loop).index_select(0, query_clouds.batch)
+        check_edge_count(int(capacity.sum()) + loop * len(capacity), 20, points.device, "ask for fewer neighbours")
+        if cap <= kernel.MAX_NEIGHBORS or capacity.max() <= kernel.MAX_NEIGHBORS:
+            return index.edges(capacity.to(here.device), loop, query_side).to(points.device)
+    drops_self = queries is None and not loop
+    query_layout = along_curve(points if queries is None else queries, query_clouds)
+    edges = plain.nearest(points, clouds.layout, queries, query_layout, cap + drops_self, limit)
+    edges = edges[:, edges[0] != edges[1]] if drops_self else edges
+    return edges.flip(0) if query_side else edges
 
 
 def _directions(points: Tensor) -> Tensor:

@@ -1,18 +1,12 @@
 """Reading coordinates."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._pytree import tree_map_only
 
 from pointgraph.checks import MAX_INDEX, check_finite, describe
 from pointgraph.clouds import Clouds
+from pointgraph.modes import is_traced
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _MAX_COORDINATE = 1e150  # Squared distances must stay finite in float64.
 
 
@@ -21,51 +15,39 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def on_values(function: Function) -> Function:
-    """For a search that hands coordinates to a kernel: hide it from the compiler and from `torch.func.grad`."""
-
-    @torch.compiler.disable
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        if not torch._C._are_functorch_transforms_active():
-            return function(*arguments, **keywords)
-        arguments, keywords = tree_map_only(Tensor, _unwrapped, (arguments, keywords))
-        with temporarily_clear_interpreter_stack():
-            return function(*arguments, **keywords)
-
-    return cast(Function, call)
-
-
-def _unwrapped(tensor: Tensor) -> Tensor:
-    plain = torch.func.debug_unwrap(tensor)
-    if plain.shape != tensor.shape:
-        raise ValueError("a search cannot run under `vmap` of its points; pass the clouds together with `batch`")
-    return plain
-
-
-def check_points(name: str, pos: object, may_wait: bool = True) -> Tensor:
-    """`pos` as `(N, D)`, once it is known to hold finite coordinates. A vector is N points on a line."""
+def as_points(name: str, pos: object) -> Tensor:
+    """`pos` as `(N, D)` floating-point coordinates, with no look at its values. A vector is N points on a line."""
     if not isinstance(pos, Tensor) or pos.is_complex() or pos.dtype == torch.bool or pos.layout != torch.strided:
         raise TypeError(f"`{name}` must be a tensor of coordinates, got {describe(pos)}")
     if pos.dim() == 1:
         pos = pos[:, None]
     if pos.dim() != 2 or pos.shape[1] == 0:
         raise ValueError(f"`{name}` must have shape (N, D), got {tuple(pos.shape)}; pass several clouds with `batch`")
-    if pos.shape[0] > MAX_INDEX:
+    if not is_traced() and pos.shape[0] > MAX_INDEX:
         raise ValueError(f"`{name}` holds {pos.shape[0]:,} points, past the limit of {MAX_INDEX:,}")
-    check_finite(name, pos, may_wait)
-    return pos
+    return pos if pos.is_floating_point() else pos.to(widest_float(pos.device))  # Integers would round or wrap.
+
+
+def check_points(name: str, pos: object, may_wait: bool = True) -> Tensor:
+    """`as_points`, once they are known to be finite."""
+    check_finite(name, points := as_points(name, pos), may_wait)
+    return points
 
 
 def read_points(
-    pos: Tensor, batch: Tensor | None, batch_size: int | None = None, names: tuple[str, str] = ("pos", "batch")
+    pos: object, batch: Tensor | None, batch_size: int | None = None, names: tuple[str, str] = ("pos", "batch")
 ) -> tuple[Tensor, Clouds]:
-    """Checked coordinates, detached, contiguous and as precise as the device allows, with their clouds."""
-    pos = check_points(names[0], pos).detach()
-    if pos.dtype == torch.float64 and len(pos) and max(map(abs, pos.aminmax())) > _MAX_COORDINATE:
-        raise ValueError(f"`{names[0]}` holds coordinates past the limit of {_MAX_COORDINATE:g}; rescale them")
-    clouds = Clouds(batch, len(pos), pos.device, batch_size, names[1])
-    return pos.to(widest_float(pos.device)).contiguous(), clouds
+    """Detached coordinates and their clouds. An operator then reads their values, through `exact_points`."""
+    points = as_points(names[0], pos).detach()
+    return points, Clouds(batch, points.shape[0], points.device, batch_size, names[1])
+
+
+def exact_points(name: str, pos: Tensor) -> Tensor:
+    """Checked coordinates, contiguous and as precise as the device allows."""
+    if len(pos) and not max(map(abs, torch.stack(pos.aminmax()).tolist())) <= _MAX_COORDINATE:
+        check_finite(name, pos)
+        raise ValueError(f"`{name}` holds coordinates past the limit of {_MAX_COORDINATE:g}; rescale them")
+    return pos.to(widest_float(pos.device)).contiguous()
 
 
 def cloud_extremes(pos: Tensor, clouds: Clouds, reduce: str) -> Tensor:

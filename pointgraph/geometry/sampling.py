@@ -7,20 +7,21 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
-from pointgraph.clouds import Clouds
-from pointgraph.geometry import cluster
-from pointgraph.geometry.points import on_values, read_points
+from pointgraph.clouds import Clouds, Layout
+from pointgraph.geometry import cluster, plain
+from pointgraph.geometry.points import exact_points, read_points
+from pointgraph.ops.define import index_operator, unknown_size
 
 
-@on_values
 def fps(
-    src: Tensor,
+    src: Tensor | None = None,
     batch: Tensor | None = None,
     ratio: Tensor | float | None = None,
     random_start: bool = True,
     batch_size: int | None = None,
     ptr: Tensor | list[int] | None = None,
     *,
+    x: Tensor | None = None,
     num_samples: Tensor | int | None = None,
     backend: str = "builtin",
 ) -> Tensor:
@@ -33,6 +34,7 @@ def fps(
         random_start: Start from a random point, drawn from torch's generator, instead of each cloud's first.
         batch_size: Number of clouds, if known.
         ptr: Boundaries of consecutive clouds, in place of `batch`.
+        x: PyG's name for `src`.
         num_samples: Points to take, in place of `ratio`: a count or one for each cloud. A smaller cloud gives all
             of its points.
         backend: `"builtin"` or `"torch_cluster"`.
@@ -45,23 +47,33 @@ def fps(
         [0, 2, 3]
     """
     cluster.check_backend(backend)
-    if isinstance(src, Tensor) and src.dim() > 2:
-        src = src.flatten(1)
-    points, clouds = read_points(src, batch, batch_size, ("src", "batch"))
+    if (src is None) == (x is None):
+        raise TypeError("pass the points once, as `src` or as `x`")
+    name, given = ("src", src) if x is None else ("x", x)
+    given = given.flatten(1) if isinstance(given, Tensor) and given.dim() > 2 else given
+    points, clouds = read_points(given, batch, batch_size, (name, "batch"))
     if ptr is not None:
-        clouds = _clouds_between(torch.as_tensor(ptr, device=points.device), len(points))
-    counts = _sample_counts(clouds.sizes, ratio, num_samples, src.dtype)
+        clouds = _clouds_between(torch.as_tensor(ptr, device=points.device), points.shape[0])
+    layout, dtype = clouds.layout, given.dtype if isinstance(given, Tensor) else points.dtype
+    counts = _sample_counts(sizes := layout.ptr.diff(), ratio, num_samples, dtype)
+    starts = torch.randint_like(sizes, 2**62) % sizes.clamp(min=1) if random_start else None
+    return farthest_points(points, *layout, counts, starts, backend, name)[0]
+
+
+@index_operator(lambda points, ptr, *_: [ptr.new_empty(unknown_size())])
+def farthest_points(
+    points: Tensor, ptr: Tensor, order: Tensor | None, counts: Tensor, starts: Tensor | None, backend: str, name: str
+) -> list[Tensor]:
+    """`counts[b]` rows of each cloud `b`, from its `starts[b]`-th or its first."""
+    points, layout = exact_points(name, points), Layout(ptr, order)
     if not counts.any():
-        return counts.new_empty(0)
+        return [counts.new_empty(0)]
     if backend == "torch_cluster":
-        return cluster.farthest_points(points, clouds, counts, random_start)
-    starts = clouds.layout.ptr[:-1]
-    if random_start:
-        starts = starts + torch.randint_like(starts, 2**62) % clouds.sizes.clamp(min=1)
-    starts = starts.clamp(max=len(points) - 1)
+        return [cluster.farthest_points(points, Clouds.from_layout(layout, len(points)), counts, starts is not None)]
+    first_rows = layout.rows_at((ptr[:-1] if starts is None else ptr[:-1] + starts).clamp(max=len(points) - 1))
     # Each sample depends on the last, which leaves an accelerator nothing to do in parallel.
-    rows = kernels.cpu.sampling.farthest_points(points, clouds.layout, clouds.layout.rows_at(starts), counts)
-    return rows.to(points.device)
+    kernel = kernels.find(kernels.sampling, points.new_empty(0, device="cpu"))
+    return [(kernel or plain).farthest_points(points, layout, first_rows, counts).to(points.device)]
 
 
 def _clouds_between(ptr: Tensor, num_rows: int) -> Clouds:
@@ -76,7 +88,7 @@ def _sample_counts(
     sizes: Tensor, ratio: Tensor | float | None, num_samples: Tensor | int | None, dtype: torch.dtype
 ) -> Tensor:
     def per_cloud(name: str, value: Tensor) -> Tensor:
-        if value.dim() > 1 or value.numel() not in (1, len(sizes)):
+        if value.dim() > 1 or (value.numel() != 1 and value.numel() != len(sizes)):
             raise ValueError(
                 f"`{name}` must be one number or one for each of {len(sizes)} clouds, got {describe(value)}"
             )
@@ -85,10 +97,11 @@ def _sample_counts(
     if num_samples is None:
         if not isinstance(ratio, (Real, Tensor, type(None))):
             raise TypeError(f"`ratio` must be a number or a tensor, got {describe(ratio)}")
+        ratio = 0.5 if ratio is None else ratio
+        if not (((ratio > 0) & (ratio <= 1)).all() if isinstance(ratio, Tensor) else 0 < ratio <= 1):
+            raise ValueError(f"`ratio` must be above 0 and at most 1, got {ratio}; counts go in `num_samples`")
         if not isinstance(ratio, Tensor):  # Rounded as in torch_cluster, so that the counts agree.
-            ratio = torch.tensor(0.5 if ratio is None else ratio, dtype=torch.promote_types(dtype, torch.float32))
-        if not ((ratio > 0) & (ratio <= 1)).all():
-            raise ValueError(f"`ratio` must be above 0 and at most 1, got {ratio.tolist()}; counts go in `num_samples`")
+            ratio = torch.tensor(ratio, dtype=torch.promote_types(dtype, torch.float32))
         return (sizes.float() * per_cloud("ratio", ratio)).ceil().long().minimum(sizes)
     if ratio is not None:
         raise ValueError("pass `ratio` or `num_samples`, not both")

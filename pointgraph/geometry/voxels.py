@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from pointgraph.checks import check_length
-from pointgraph.geometry.points import check_points, cloud_extremes, read_points
+from pointgraph.clouds import Clouds
+from pointgraph.geometry.points import as_points, cloud_extremes, exact_points, read_points
+from pointgraph.ops.define import index_operator, unknown_size
 from pointgraph.ops.segments import reduce_segments
 
 # A point on a voxel's wall belongs to the upper voxel even if rounding left it this far (in voxels) below.
@@ -26,20 +28,29 @@ class Voxels(NamedTuple):
 
     def centroids(self, pos: Tensor) -> Tensor:
         """`(V, D)` the mean of each voxel's points, differentiable in `pos`."""
-        pos = check_points("pos", pos)
-        pos = pos if pos.is_floating_point() else pos.float()
+        pos = as_points("pos", pos)
         anchors = pos.detach().index_select(0, self.first)  # Small offsets sum without losing digits.
-        return anchors + reduce_segments(pos - anchors.index_select(0, self.index), self.index, len(anchors), "mean")
+        return anchors + reduce_segments(
+            pos - anchors.index_select(0, self.index), self.index, anchors.shape[0], "mean"
+        )
 
 
-@torch.compiler.disable
 def voxelize(pos: Tensor, size: float, batch: Tensor | None = None) -> Voxels:
     """Group points by cubes of side `size`, on a grid that starts at each cloud's own lowest corner."""
-    size = check_length("voxel_size", size)
-    pos, clouds = read_points(pos, batch)
+    return Voxels(*group_voxels(read_points(pos, batch)[0], check_length("voxel_size", size), batch))
+
+
+def _fake_voxels(pos: Tensor, size: float, batch: Tensor | None) -> list[Tensor]:
+    return [pos.new_empty(count, dtype=torch.long) for count in (pos.shape[0], *[unknown_size()] * 2)]
+
+
+@index_operator(_fake_voxels)
+def group_voxels(pos: Tensor, size: float, batch: Tensor | None) -> list[Tensor]:
+    """The fields of `Voxels`."""
+    pos, clouds = exact_points("pos", pos), Clouds(batch, len(pos), pos.device)
     rows = torch.arange(len(pos), device=pos.device)
     if not len(pos):
-        return Voxels(rows, rows, rows)
+        return [rows, rows, rows]
     cells = ((pos - cloud_extremes(pos, clouds, "amin")) / size + _WALL_TOLERANCE).floor_().unbind(1)
     extents = (torch.stack([column.max() for column in cells]) + 1).tolist()
     if clouds.count * math.prod(extents) >= 2**62:
@@ -53,4 +64,4 @@ def voxelize(pos: Tensor, size: float, batch: Tensor | None = None) -> Voxels:
     opens = torch.ones_like(keys, dtype=torch.bool)
     opens[1:] = keys[1:] != keys[:-1]
     first = order[opens]
-    return Voxels(rows.scatter_(0, order, opens.cumsum(0) - 1), first, clouds.batch[first])
+    return [rows.scatter_(0, order, opens.cumsum(0) - 1), first, clouds.batch[first]]

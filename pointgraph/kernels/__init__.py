@@ -1,35 +1,46 @@
 """Compiled loops: Numba in `cpu`, Triton in `cuda`. Files of one name offer the same functions.
 
-Both packages load their files on first use, so importing the library compiles nothing.
+Only `find` knows which exist. It imports them on first use, so importing the library compiles nothing.
 """
 
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from pointgraph.kernels import cpu, cuda, memory
+from pointgraph import settings
+from pointgraph.checks import warn_once
 
-_BY_DEVICE = {"cpu": cpu, "cuda": cuda} if find_spec("triton") else {"cpu": cpu}
+if TYPE_CHECKING:  # An editor follows each name to the CPU's file, and a type checker holds calls to it.
+    from pointgraph.kernels.cpu import (
+        edges,
+        graph_attention,
+        group_attention,
+        neighbors,
+        offsets,
+        projection,
+        rotation,
+        sampling,
+    )
+else:
+    edges, neighbors, sampling = "edges", "neighbors", "sampling"
+    graph_attention, group_attention = "graph_attention", "group_attention"
+    offsets, projection, rotation = "offsets", "projection", "rotation"
 
-
-def for_device(device: torch.device) -> ModuleType | None:
-    """The kernels that run on `device`, if there are any."""
-    return _BY_DEVICE.get(device.type)
-
-
-def empty(shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised tensor on `like`'s device, for a kernel to fill."""
-    if type(like) is Tensor and like.is_cpu:
-        return memory.empty(shape, dtype or like.dtype)
-    return like.new_empty(shape, dtype=dtype)
-
-
-def dropout_scale(p: float) -> float:
-    """What multiplies the values that dropout keeps."""
-    return 1 / (1 - p) if p < 1 else 0.0
+Name = TypeVar("Name")
+_PACKAGES = {"cpu": "pointgraph.kernels.cpu", "cuda": "pointgraph.kernels.cuda"}
+_IS_FORKED = multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork"
+POOL_OWNER = None if _IS_FORKED else os.getpid()
+"""The process that has torch's threads. A forked child inherits the pool's bookkeeping, but not its threads."""
 
 
 class Adjacency(NamedTuple):
@@ -40,3 +51,39 @@ class Adjacency(NamedTuple):
     """The other end of the edge in each slot."""
     edge_id: Tensor
     """The caller's number for the edge in each slot."""
+
+
+@contextmanager
+def disable_kernels() -> Iterator[None]:
+    """Run this thread's calls inside the block on plain tensor operations, with none of the library's kernels.
+
+    Results stay the same, to rounding and random draws. `POINTGRAPH_DISABLE_KERNELS=1` does this for a whole process.
+    """
+    with settings.use(settings.current()._replace(kernels=False)):
+        yield
+
+
+def find(name: Name, tensor: Tensor, even_if_disabled: bool = False) -> Name | None:
+    """The kernel file `name` for the device of `tensor`, or `None` if there is none to use."""
+    if not even_if_disabled and not settings.current().kernels:
+        return None
+    found = _constant_import(name, "cpu" if tensor.is_cpu else str(tensor.device))
+    return None if found is None else sys.modules[found]  # type: ignore[return-value]
+
+
+@torch.compiler.assume_constant_result
+def _constant_import(name: object, device: str) -> str | None:
+    return _import(name, device, _PACKAGES.get(device.partition(":")[0]))
+
+
+@cache
+def _import(name: object, device: str, package: str | None) -> str | None:
+    if package is None or find_spec(f"{package}.{name}") is None:
+        return None
+    try:
+        with _disable_current_modes():
+            import_module(f"{package}.probe").run(device)
+        return import_module(f"{package}.{name}").__name__
+    except Exception as error:  # A compiler that does not fit its surroundings can raise anything.
+        warn_once(package, f"kernels cannot run on {device}, so slower tensor operations take their place", error)
+        return None

@@ -1,6 +1,7 @@
-"""Output buffers that are cheap to touch."""
+"""Tensors for kernels to fill and to read."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,19 +9,29 @@ from torch import Tensor
 
 _HUGE_PAGE_THRESHOLD = 2**22
 _HUGE_PAGE = 2**21
-_CPU = torch.device("cpu")
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An uninitialised CPU tensor.
+def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor on the device of `like`.
 
-    Large ones come from NumPy, which asks the system for huge pages: faulting in ordinary pages can take longer than
-    the kernel that fills them.
+    Large ones on the CPU come from NumPy, which asks the system for huge pages: faulting in ordinary pages can take
+    longer than the kernel that fills them.
     """
-    num_bytes = math.prod(shape) * dtype.itemsize
-    if num_bytes < _HUGE_PAGE_THRESHOLD:
-        return torch.empty(*shape, dtype=dtype, device=_CPU)
-    block = np.empty(num_bytes + _HUGE_PAGE, np.uint8)
+    dtype = dtype or like.dtype
+    size = math.prod(shape) * dtype.itemsize if type(like) is Tensor and like.is_cpu else 0
+    if size < _HUGE_PAGE_THRESHOLD:
+        return like.new_empty(*shape, dtype=dtype)
+    block = np.empty(size + _HUGE_PAGE, np.uint8)
     start = -block.ctypes.data % _HUGE_PAGE
-    storage = torch.from_numpy(block[start : start + num_bytes]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage).resize_(shape)
+    storage = torch.from_numpy(block[start : start + size]).untyped_storage()
+    return like.new_empty(0, dtype=dtype).set_(storage).resize_(shape)
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """`tensor`, with its values at its address. Autograd's zeros have none; a negated view has their opposites."""
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view of `tensor` in which each axis that only repeats its values has size 1."""
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]

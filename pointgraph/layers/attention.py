@@ -1,26 +1,32 @@
 """Multi-head self-attention."""
 
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count
-from pointgraph.functional import check_scale
-from pointgraph.layers.chain import Part, apply_chain, linear_weight
-from pointgraph.layers.context import Context, read_context
-from pointgraph.layers.edge_features import add_edge_values, edge_queries
-from pointgraph.layers.heads import Weights, attend_tokens, head_size, split_heads
-from pointgraph.layers.point_layer import PointLayer
-from pointgraph.layers.positions import Encoding, RelativeEncoding, RotaryEncoding, make_encoding
+from pointgraph.checks import check_count, check_scale, head_size
+from pointgraph.layers import fusion
+from pointgraph.layers.calls import Call
+from pointgraph.layers.context import Arguments, Context, Needs, read_context
+from pointgraph.layers.positions import (
+    Encoding,
+    is_rotary,
+    make_encoding,
+    relative_terms,
+    rotate_heads,
+)
 from pointgraph.layers.resolvers import make_dropout, reset
-from pointgraph.ops.attention.request import Request
+from pointgraph.ops.attention.multihead import EdgeTerms, Weights, multi_head_attention
+from pointgraph.ops.projection import NO_RESIDUAL, Residual
 from pointgraph.patterns import Neighborhood
+from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood, is_local
-from pointgraph.tokens import read_tokens
+from pointgraph.tokens import Input, read_tokens
 
 
-class Attention(PointLayer):
+class Attention(nn.Module):
     """Multi-head self-attention over dense, ragged or `Data` input.
 
     Args:
@@ -78,45 +84,81 @@ class Attention(PointLayer):
         """Initialise the layer afresh."""
         reset(*self.children())
 
-    def _read(
-        self, x: Any, mask: Any, batch: Any, edge_index: Any, edge_attr: Any, pos: Any, key_padding_mask: Any,
-        **conv: bool,
-    ) -> Context:  # fmt: skip
+    def forward(
+        self,
+        x: Input,
+        mask: Mask = None,
+        batch: Tensor | None = None,
+        *,
+        edge_index: Mask = None,
+        edge_attr: Tensor | None = None,
+        pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        return_attention_weights: bool = False,
+    ) -> Input | tuple[Input, Weights | None]:
+        """Apply the layer. Explicit arguments override a `Data` object's attributes.
+
+        Args:
+            x: `(B, N, C)`, `(N, C)`, `Data` or `Batch`.
+            mask: A float or bool (`True` means ignore) tensor that broadcasts to `(B, h, N, N)`, an `edge_index`, or
+                a prepared pattern.
+            batch: `(N,)` cloud ids, in any order.
+            edge_index: A graph, in place of `mask`. Row 1 attends to row 0.
+            edge_attr: `(E, edge_dim)` features of those edges.
+            pos: Coordinates, `(B, N, D)` or `(N, D)`.
+            key_padding_mask: `(B, N)` or `(N,)`; `True` marks padding.
+            return_attention_weights: Also return each head's weights, before dropout.
+
+        Returns:
+            The new tokens in the form of `x`, or `(tokens, weights)`.
+        """
         tokens = read_tokens(x, self.dim, batch, key_padding_mask, like=self.proj)
-        settings = {"heads": self.num_heads, "neighborhood": self.neighborhood, "edge_dim": self.edge_dim}
-        return read_context(x, tokens, mask, edge_index, edge_attr, pos, **settings, **conv)  # type: ignore[arg-type]
+        needs = Needs(self.num_heads, self.neighborhood, self.edge_dim)
+        context = read_context(x, tokens, Arguments(mask, edge_index, edge_attr, pos), needs)
+        rows, weights = self.attend(tokens.rows(x), context, return_attention_weights)
+        return (tokens.restore(rows, x), weights) if return_attention_weights else tokens.restore(rows, x)
 
-    def _apply_rows(
-        self, x: Tensor, context: Context, need_weights: bool, before: Part = None, after: Part = None,
-        residual: Tensor | None = None,
-    ) -> tuple[Tensor, Weights | None]:  # fmt: skip
-        """`residual + after(attention(before(x)))`: a block's own steps are fused with the two linears."""
-        query, key, value = (split_heads(rows, self.num_heads) for rows in apply_chain(x, before, self.qkv, pieces=3))
-        edge_attr, key_weight, value_weight = self._edge_terms(context, query.dtype)
-        # Taken before rotation, which would tie it to the origin.
-        edge_query = None if key_weight is None else edge_queries(query, key_weight)
-        if isinstance(self.pos_encoding, RotaryEncoding):
-            query, key = self.pos_encoding(query, key, context)
-        dropout_p = self.attn_drop.p if self.attn_drop.training else 0.0
-        request = Request(
-            query, key, value, context.pattern, self.scale, dropout_p, None, None, edge_query, edge_attr, need_weights
+    if TYPE_CHECKING:
+        __call__: Call[Weights]
+
+    def attend(
+        self,
+        x: Tensor,
+        context: Context,
+        need_weights: bool,
+        norm: fusion.Part | None = None,
+        residual: Residual = NO_RESIDUAL,
+    ) -> tuple[Tensor, Weights | None]:
+        """`residual.add(attention(norm(x)))` on `(N, C)` rows. A block passes its own parts, to have them fused."""
+        query, key, value = fusion.project(x, self.qkv, norm=norm, pieces=3)
+        encoding, rotate = self.pos_encoding, None
+        if encoding is not None and is_rotary(encoding):
+            rotate = partial(rotate_heads, encoding, context)
+        out, weights = multi_head_attention(
+            query,
+            key,
+            value,
+            context.pattern,
+            heads=self.num_heads,
+            scale=self.scale,
+            dropout=fusion.weights_dropout(self.attn_drop),
+            key_bias=context.tokens.key_bias,
+            edges=self._edge_terms(None if rotate else encoding, context, query.dtype),
+            rotate=rotate,
+            need_weights=need_weights,
         )
-        out, edge_out, weights = attend_tokens(request, context.tokens)
-        if edge_out is not None and value_weight is not None:
-            out = add_edge_values(out, edge_out, value_weight)
-        return apply_chain(out.flatten(1), self.proj, self.proj_drop, after, residual=residual)[0], weights
+        return fusion.project(out, self.proj, dropout=self.proj_drop, residual=residual)[0], weights
 
-    def _edge_terms(self, context: Context, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
-        """All edge features side by side, with their weights for keys and for values."""
+    def _edge_terms(self, relative: nn.Module | None, context: Context, dtype: torch.dtype) -> EdgeTerms | None:
+        """All edge features, side by side."""
         terms = []
         if self.lin_edge is not None and context.edge_attr is not None:
-            weight = linear_weight(self.lin_edge, features := context.edge_attr.to(dtype))
-            terms.append((features, weight, weight))
-        if isinstance(encoding := self.pos_encoding, RelativeEncoding):
-            terms.append((encoding(context, dtype), encoding.key_weight, encoding.value_weight))
+            terms.append(fusion.edge_terms(self.lin_edge, context.edge_attr.to(dtype)))
+        if relative is not None:
+            terms.append(relative_terms(relative, context, dtype))
         if len(terms) < 2:
-            return terms[0] if terms else (None, None, None)
-        return tuple(torch.cat(parts, dim=1) for parts in zip(*terms, strict=True))
+            return terms[0] if terms else None
+        return EdgeTerms(*[torch.cat(parts, dim=1) for parts in zip(*terms, strict=True)])
 
     def extra_repr(self) -> str:
         neighborhood = "" if self.neighborhood is None else f", neighborhood={self.neighborhood}"

@@ -1,23 +1,29 @@
 """The ViT-style block."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
+from torch_geometric.data import Batch
 from torch_geometric.nn import MLP
 
 from pointgraph.checks import check_count, check_length, check_probability
+from pointgraph.layers import fusion
 from pointgraph.layers.attention import Attention
-from pointgraph.layers.chain import apply_chain, is_untouched
-from pointgraph.layers.context import Context
-from pointgraph.layers.heads import Weights
+from pointgraph.layers.calls import Call, call_layer
+from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context, sort_masks
 from pointgraph.layers.message_passing import read_signature, run_conv
-from pointgraph.layers.point_layer import PointLayer
+from pointgraph.layers.norms import drop_clouds, row_norm
 from pointgraph.layers.positions import Encoding
-from pointgraph.layers.resolvers import Options, Spec, drop_clouds, make_activation, make_norm, norm_part, reset
-from pointgraph.patterns import Neighborhood
+from pointgraph.layers.resolvers import Options, Spec, inner_module, make_activation, make_norm, reset
+from pointgraph.ops.attention.multihead import Weights
+from pointgraph.ops.projection import Residual
+from pointgraph.patterns import Neighborhood, Pattern
+from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
+from pointgraph.patterns.neighborhoods import is_local
+from pointgraph.tokens import Input, Points, attribute, read_tokens
 
 
-class TransformerBlock(PointLayer):
+class TransformerBlock(nn.Module):
     """A pre-norm block: `x += attn(norm1(x))`, then `x += mlp(norm2(x))`.
 
     Args:
@@ -72,59 +78,118 @@ class TransformerBlock(PointLayer):
         super().__init__()
         hidden = check_count("dim * mlp_ratio", int(check_count("dim", dim) * check_length("mlp_ratio", mlp_ratio)))
         dropout, self.drop_path = check_probability("dropout", dropout), check_probability("drop_path", drop_path)
+        self.dim = dim
         self._conv_signature = None if conv is None else read_signature(conv)
         self.norm0 = None if conv is None else make_norm(norm, dim, norm_kwargs)
         self.conv = conv
         self.norm1 = make_norm(norm, dim, norm_kwargs)
+        options = qkv_bias, qk_scale, attn_dropout, dropout
         self.attn = Attention(
-            dim, num_heads, qkv_bias, qk_scale, attn_dropout, dropout, neighborhood=neighborhood,
-            pos_encoding=pos_encoding, edge_dim=edge_dim,
-        )  # fmt: skip
+            dim, num_heads, *options, neighborhood=neighborhood, pos_encoding=pos_encoding, edge_dim=edge_dim
+        )
         self.norm2 = make_norm(norm, dim, norm_kwargs)
         self.mlp = MLP([dim, hidden, dim], act=make_activation(act, act_kwargs), norm=None, dropout=dropout)
+
+    def forward(
+        self,
+        x: Input,
+        mask: Mask = None,
+        batch: Tensor | None = None,
+        *,
+        edge_index: Mask = None,
+        edge_attr: Tensor | None = None,
+        pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        return_attention_weights: bool = False,
+        _cache: Cache | None = None,
+    ) -> Input | tuple[Input, Weights | None]:
+        """Apply the block. The arguments and the result are those of `Attention`. Only stacks pass `_cache`."""
+        arguments, is_stock = Arguments(mask, edge_index, edge_attr, pos), fusion.is_stock(self.attn, Attention)
+        context = self._read(x, batch, key_padding_mask, arguments, is_stock, _cache or Cache())
+        tokens = context.tokens
+        rows = tokens.rows(x)
+
+        if self.conv is not None and self._conv_signature is not None and self.norm0 is not None:
+            message = run_conv(self.conv, self._conv_signature, row_norm(self.norm0, tokens)(rows), context)
+            rows = self._residual(rows, context).add(message)
+
+        # x += attn(norm1(x))
+        norm, residual = row_norm(self.norm1, tokens), self._residual(rows, context)
+        if is_stock:
+            rows, weights = self.attn.attend(rows, context, return_attention_weights, norm, residual)
+        else:
+            given = self._for_attention(x, arguments, context, return_attention_weights)
+            keywords = {"batch": attribute(x, "batch", batch), "key_padding_mask": key_padding_mask, **given._asdict()}
+            out, weights = call_layer(self.attn, tokens.restore(norm(rows), rows), keywords, return_attention_weights)
+            rows = residual.add(tokens.rows(out))
+
+        # x += mlp(norm2(x))
+        rows = fusion.feed_forward(
+            rows, self.mlp, norm=row_norm(self.norm2, tokens), residual=self._residual(rows, context)
+        )
+        return (tokens.restore(rows, x), weights) if return_attention_weights else tokens.restore(rows, x)
+
+    if TYPE_CHECKING:
+        __call__: Call[Weights]
 
     @property
     def neighborhood(self) -> Neighborhood | None:
         """The attention's neighbourhood."""
-        return self.attn.neighborhood
+        return self._needs().neighborhood
 
     @neighborhood.setter
     def neighborhood(self, neighborhood: Neighborhood | None) -> None:
-        self.attn.neighborhood = neighborhood
+        (inner_module(self.attn, Attention) or self.attn).neighborhood = neighborhood
 
     def reset_parameters(self) -> None:
         """Initialise the block afresh, its `conv` included."""
-        reset(*self.children(), self.mlp.act)
+        reset(*self.children(), getattr(self.mlp, "act", None))
+
+    def _residual(self, rows: Tensor, context: Context) -> Residual:
+        return Residual(rows, drop_clouds(self.drop_path, context.tokens) if self.training else None)
+
+    def _needs(self) -> Needs:
+        attn, conv = inner_module(self.attn, Attention), self._conv_signature
+        own = (1, None, None) if attn is None else (attn.num_heads, attn.neighborhood, attn.edge_dim)
+        return (
+            Needs(*own) if conv is None else Needs(*own, has_conv=True, conv_takes_edge_attr=conv.edge_attr is not None)
+        )
 
     def _read(
-        self, x: Any, mask: Any, batch: Any, edge_index: Any, edge_attr: Any, pos: Any, key_padding_mask: Any
+        self,
+        x: Points,
+        batch: Tensor | None,
+        padding: Tensor | None,
+        arguments: Arguments,
+        is_stock: bool,
+        cache: Cache,
     ) -> Context:
-        conv = self._conv_signature
-        return self.attn._read(
-            x, mask, batch, edge_index, edge_attr, pos, key_padding_mask, has_conv=conv is not None,
-            conv_takes_edge_attr=conv is not None and conv.edge_attr is not None,
-        )  # fmt: skip
+        needs = self._needs()
 
-    def _apply_rows(self, x: Tensor, context: Context, need_weights: bool) -> tuple[Tensor, Weights | None]:
-        tokens = context.tokens
-        if self.conv is not None and self._conv_signature is not None:
-            message = run_conv(
-                self.conv, self._conv_signature, apply_chain(x, norm_part(self.norm0, tokens))[0], context
-            )
-            (x,) = apply_chain(message, drop_clouds(self.drop_path, self.training, tokens), residual=x)
-        x, weights = self._attend(x, context, need_weights)
-        drop = drop_clouds(self.drop_path, self.training, tokens)
-        return apply_chain(x, norm_part(self.norm2, tokens), self.mlp, drop, residual=x)[0], weights
+        def read() -> Context:
+            tokens = read_tokens(x, self.dim, batch, padding, like=self.attn.proj if is_stock else None)
+            if is_stock or needs.has_conv or needs.edge_dim is not None:
+                return read_context(x, tokens, arguments, needs)
+            # An attention that is called reads its own pattern. The block needs only the clouds.
+            mask = sort_masks(arguments.mask, arguments.edge_index, "mask")[0]
+            return read_context(None, tokens, Arguments(mask if isinstance(mask, Pattern) else None), Needs(1))
 
-    def _attend(self, x: Tensor, context: Context, need_weights: bool) -> tuple[Tensor, Weights | None]:
-        tokens, attn = context.tokens, self.attn
-        norm, drop = norm_part(self.norm1, tokens), drop_clouds(self.drop_path, self.training, tokens)
-        if type(attn) is Attention and is_untouched(attn):
-            return attn._apply_rows(x, context, need_weights, norm, drop, residual=x)
-        call: Any = attn  # Hooks and subclasses get a real call, in the caller's layout.
-        result = call(tokens.restore(apply_chain(x, norm)[0], x), context, return_attention_weights=need_weights)
-        out, weights = result if need_weights else (result, None)
-        return apply_chain(tokens.rows(out), drop, residual=x)[0], weights
+        return cache.get((needs, is_stock), read)
+
+    def _for_attention(self, x: Points, arguments: Arguments, context: Context, need_weights: bool) -> Arguments:
+        """The caller's arguments, with those that came as attributes and without those that only `conv` takes."""
+        needs, (mask, edge_index, edge_attr, pos) = self._needs(), arguments
+        prepared_or_dense = sort_masks(mask, edge_index, "mask")[0]
+        if prepared_or_dense is None and needs.neighborhood is None:
+            edge_index = edge_index if mask is not None else attribute(x, "edge_index", edge_index)
+        elif needs.has_conv:
+            mask, edge_index = prepared_or_dense, None
+        has_padded_layout = is_dense_mask(mask) or (need_weights and mask is None and edge_index is None)
+        if isinstance(x, Batch) and has_padded_layout and not is_local(needs.neighborhood):
+            # Ids alone could not tell of empty clouds at the end.
+            mask = read_mask("mask", mask, context.tokens.clouds, context.tokens.clouds, needs.heads)
+        edge_attr = context.edge_attr if needs.has_conv or needs.edge_dim is not None else edge_attr
+        return Arguments(mask, edge_index, edge_attr, attribute(x, "pos", pos))
 
     def extra_repr(self) -> str:
         return f"drop_path={self.drop_path}" if self.drop_path else ""

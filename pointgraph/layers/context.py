@@ -1,7 +1,8 @@
 """Deciding, from a layer's arguments, who attends to whom."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -9,45 +10,71 @@ from pointgraph.checks import check_device, check_float_tensor, describe, requir
 from pointgraph.patterns import Graph, Neighborhood, Pattern
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
-from pointgraph.patterns.masks import is_dense_mask, read_mask
+from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
 from pointgraph.patterns.neighborhoods import is_local
 from pointgraph.tokens import Tokens, attribute
+
+Read = TypeVar("Read")
+
+
+class Arguments(NamedTuple):
+    """Those of a call that say who attends to whom."""
+
+    mask: Mask = None
+    edge_index: Mask = None
+    edge_attr: Tensor | None = None
+    pos: Tensor | None = None
+
+
+class Needs(NamedTuple):
+    """Those of a layer's settings that say how its arguments are read."""
+
+    heads: int
+    neighborhood: Neighborhood | None = None
+    edge_dim: int | None = None
+    has_conv: bool = False
+    conv_takes_edge_attr: bool = False
+    mask_name: str = "mask"
+    """The DETR layers, whose masks have other names, read three axes as `(B * h, T, S)`."""
+
+
+class Cache:
+    """What layers have worked out from the same arguments, such as a stack's, each thing under its settings."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[object, object]] = []
+
+    def get(self, key: object, work_out: Callable[[], Read]) -> Read:
+        """What is kept under `key`, worked out if there is nothing yet."""
+        for known, value in self.entries:
+            if known == key:
+                return value  # type: ignore[return-value]
+        self.entries.append((key, value := work_out()))
+        return value
 
 
 @dataclass
 class Context:
-    """A call's arguments, read and checked. A stack hands one to each of its layers in place of the mask."""
+    """A call's arguments, read and checked."""
 
     tokens: Tokens
     pattern: Pattern
     pos: Tensor | None = None
     """Coordinates, as given."""
+    is_searched: bool = False
+    """Whether the pattern came from `pos`, which has thereby been checked."""
     edge_attr: Tensor | None = None
     """Features of the pattern's edges."""
     conv_graph: Graph | None = None
     conv_edge_attr: Tensor | None = None
-    encodings: list[tuple[Any, Tensor]] = field(default_factory=list)
+    encodings: Cache | None = None
     """What position encodings derived from `pos` and the pattern, for the stack's other layers."""
 
 
-def read_context(
-    x: Any,
-    tokens: Tokens,
-    mask: Any,
-    edge_index: Any,
-    edge_attr: Tensor | None,
-    pos: Tensor | None,
-    *,
-    heads: int,
-    neighborhood: Neighborhood | None,
-    edge_dim: int | None = None,
-    has_conv: bool = False,
-    conv_takes_edge_attr: bool = False,
-    mask_name: str = "mask",
-    stacked_heads: bool = False,
-) -> Context:
+def read_context(x: object, tokens: Tokens, arguments: Arguments, needs: Needs) -> Context:
     """A prepared pattern decides; otherwise the neighbourhood, the mask, `data.edge_index` or the whole cloud."""
-    mask, edge_index = _sort_arguments(mask, edge_index, mask_name)
+    heads, neighborhood, edge_dim, has_conv, conv_takes_edge_attr, mask_name = needs
+    (mask, edge_index), edge_attr = sort_masks(arguments.mask, arguments.edge_index, mask_name), arguments.edge_attr
     if edge_index is not None and not has_conv and (mask is not None or neighborhood is not None):
         rival = f"`{mask_name}`" if mask is not None else f"the neighborhood {neighborhood}"
         raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` to use the graph; drop one")
@@ -56,23 +83,25 @@ def read_context(
     if edge_attr is not None and edge_dim is None and not conv_takes_edge_attr:
         raise ValueError("got `edge_attr`, but neither `edge_dim` nor a `conv` that takes it is set")
 
-    pos, edges = attribute(x, "pos", pos), attribute(x, "edge_index", edge_index)
+    pos, edges = attribute(x, "pos", arguments.pos), attribute(x, "edge_index", edge_index)
     follows_edges = mask is None and neighborhood is None and edges is not None
     pattern: Pattern
-    if mask is None and neighborhood is not None and is_local(neighborhood):
+    is_searched = mask is None and is_local(neighborhood)
+    if is_searched and neighborhood is not None:
         tokens.clouds.check(may_wait=True)
         pattern = neighborhood.prepare(tokens, pos)
+    elif follows_edges:
+        pattern = _as_graph(edges, tokens)
     else:
-        chosen = read_edge_index("edge_index", edges) if follows_edges else mask
-        pattern = read_mask(mask_name, chosen, tokens.clouds, tokens.clouds, heads, stacked_heads)
+        pattern = read_mask(mask_name, mask, tokens.clouds, tokens.clouds, heads, stacked_heads=mask_name != "mask")
         if tokens.clouds.is_single and not pattern.query_clouds.is_single:  # A prepared pattern knows the clouds.
             tokens = replace(tokens, clouds=pattern.query_clouds)
-    context = Context(tokens, pattern, pos)
+    context = Context(tokens, pattern, pos, is_searched)
     if not has_conv and edge_dim is None:
         return context
 
     attended = pattern if isinstance(pattern, Graph) else None
-    given = attended if follows_edges else _as_graph(edges, tokens)
+    given = None if edges is None else attended if follows_edges else _as_graph(edges, tokens)
     # `owner` is the graph that `edge_attr` came with.
     owner = mask if edge_attr is not None and edge_index is None and isinstance(mask, Graph) else given
     if edge_index is None or edge_index is attribute(x, "edge_index"):
@@ -88,13 +117,12 @@ def read_context(
     return context
 
 
-def _as_graph(edge_index: Any, tokens: Tokens) -> Graph | None:
-    if edge_index is None:
-        return None
-    return graph_between(read_edge_index("edge_index", edge_index), tokens.clouds, tokens.clouds)
+def _as_graph(edge_index: object, tokens: Tokens) -> Graph:
+    tokens.clouds.check(may_wait=True)
+    return graph_between(edge_index, tokens.clouds, tokens.clouds)
 
 
-def _sort_arguments(mask: Any, edge_index: Any, mask_name: str) -> tuple[Any, Tensor | None]:
+def sort_masks(mask: Mask, edge_index: Mask, mask_name: str) -> tuple[Mask, Mask]:
     """Either argument may hold a graph. Afterwards a raw one is the second, and any other mask the first."""
     raw_mask = isinstance(mask, Tensor) and not is_dense_mask(mask)
     if (raw_mask and edge_index is not None) or (isinstance(edge_index, Pattern) and mask is not None):

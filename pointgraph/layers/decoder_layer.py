@@ -1,31 +1,19 @@
 """The DETR-style decoder layer."""
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch_geometric.data import Batch, Data
 
 from pointgraph.checks import require
 from pointgraph.clouds import Clouds
-from pointgraph.layers.context import Context, read_context
+from pointgraph.layers.calls import Call
+from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context
 from pointgraph.layers.detr_layer import DetrLayer
-from pointgraph.layers.heads import Weights
-from pointgraph.layers.resolvers import Options, Spec
+from pointgraph.layers.resolvers import Options, Spec, make_activation
+from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.masks import Mask, read_mask
-from pointgraph.tokens import Input, Tokens, read_tokens
-
-
-class DecoderKeywords(TypedDict, total=False):
-    pos: Tensor | None
-    query_pos: Tensor | None
-    memory_key_padding_mask: Tensor | None
-    tgt_key_padding_mask: Tensor | None
-    tgt_mask: Mask
-    memory_mask: Mask
-    tgt_batch: Tensor | None
-    memory_batch: Tensor | None
-    batch_size: int | None
+from pointgraph.tokens import Input, Points, Tokens, read_tokens
 
 
 class TransformerDecoderLayer(DetrLayer):
@@ -61,27 +49,15 @@ class TransformerDecoderLayer(DetrLayer):
         layer_norm_eps: float = 1e-5,
         bias: bool = True,
     ) -> None:
-        super().__init__(
-            embed_dim, num_heads, mlp_dim, dropout, act, act_kwargs, norm_first, batch_first, layer_norm_eps, bias, True
-        )
+        super().__init__(embed_dim, num_heads, norm_first, batch_first)
+        self._add_modules(["self_attn", "multihead_attn"], mlp_dim, dropout, layer_norm_eps, bias)
+        self.activation = make_activation(act, act_kwargs)
         self.pos_in_value = pos_in_value
-
-    @overload
-    def forward(
-        self, tgt: Input, memory: Tensor | Data | Batch, *, return_attention_weights: Literal[False] = ...,
-        **keywords: Unpack[DecoderKeywords],
-    ) -> Input: ...  # fmt: skip
-
-    @overload
-    def forward(
-        self, tgt: Input, memory: Tensor | Data | Batch, *, return_attention_weights: Literal[True],
-        **keywords: Unpack[DecoderKeywords],
-    ) -> tuple[Input, Weights]: ...  # fmt: skip
 
     def forward(
         self,
-        tgt: Any,
-        memory: Tensor | Data | Batch,
+        tgt: Input,
+        memory: Points,
         *,
         pos: Tensor | None = None,
         query_pos: Tensor | None = None,
@@ -93,7 +69,8 @@ class TransformerDecoderLayer(DetrLayer):
         memory_batch: Tensor | None = None,
         batch_size: int | None = None,
         return_attention_weights: bool = False,
-    ) -> Any:
+        _cache: Cache | None = None,
+    ) -> Input | tuple[Input, Weights | None]:
         """Apply the layer.
 
         Args:
@@ -109,53 +86,48 @@ class TransformerDecoderLayer(DetrLayer):
             memory_batch: Cloud ids of `(N, C)` memory.
             batch_size: Number of clouds, if the last ones are empty.
             return_attention_weights: Also return cross-attention's weights, before dropout.
+            _cache: Only stacks pass it.
 
         Returns:
             The new queries in the form of `tgt`, or `(queries, weights)`.
         """
-        if isinstance(tgt_mask, Context) and isinstance(memory_mask, Context):
-            own, cross = tgt_mask, memory_mask
-        else:
-            own, cross = self._read(
-                tgt, memory, memory_key_padding_mask, tgt_key_padding_mask, tgt_mask, memory_mask, tgt_batch,
-                memory_batch, batch_size,
-            )  # fmt: skip
+
+        def read_side(name: str, x: Points, batch: Tensor | None, padding: Tensor | None) -> Tokens:
+            names = name, f"{name}_batch", f"{name}_key_padding_mask"
+            return read_tokens(
+                x,
+                self.embed_dim,
+                batch,
+                padding,
+                batch_first=self.batch_first,
+                batch_size=batch_size,
+                names=names,
+                like=self.linear1,
+            )
+
+        def read() -> tuple[Context, Context]:
+            queries = read_side("tgt", tgt, tgt_batch, tgt_key_padding_mask)
+            keys = read_side("memory", memory, memory_batch, memory_key_padding_mask)
+            _check_same_count(queries.clouds, keys.clouds, batch_size, may_wait=not isinstance(memory_mask, Pattern))
+            own = read_context(tgt, queries, Arguments(tgt_mask), Needs(self.num_heads, mask_name="tgt_mask"))
+            return own, Context(
+                keys, read_mask("memory_mask", memory_mask, queries.clouds, keys.clouds, self.num_heads, True)
+            )
+
+        own, cross = (_cache or Cache()).get((self.num_heads, self.batch_first), read)
         query_pos = own.tokens.embedding("query_pos", query_pos, self.embed_dim)
         pos, value = cross.tokens.embedding("pos", pos, self.embed_dim), cross.tokens.rows(memory)
         key = value if pos is None else value + pos.to(value.dtype)
-        x, _ = self._attention_block(1, own.tokens.rows(tgt), query_pos, own, False, self.pos_in_value)
+        x, _ = self._attention_block(1, own.tokens.rows(tgt), query_pos, own, pos_in_value=self.pos_in_value)
+        keys_and_values = key, key if self.pos_in_value else value
         x, weights = self._attention_block(
-            2, x, query_pos, cross, return_attention_weights, memory=(key, key if self.pos_in_value else value)
+            2, x, query_pos, cross, need_weights=return_attention_weights, memory=keys_and_values
         )
         out = own.tokens.restore(self._feed_forward_block(3, x), tgt)
         return (out, weights) if return_attention_weights else out
 
     if TYPE_CHECKING:
-        __call__ = forward
-
-    def _read(
-        self, tgt: Any, memory: Any, memory_key_padding_mask: Any = None, tgt_key_padding_mask: Any = None,
-        tgt_mask: Any = None, memory_mask: Any = None, tgt_batch: Any = None, memory_batch: Any = None,
-        batch_size: int | None = None,
-    ) -> tuple[Context, Context]:  # fmt: skip
-        """The contexts of self-attention and of cross-attention."""
-
-        def read(name: str, x: Any, batch: Any, padding: Any) -> Tokens:
-            return read_tokens(
-                x, self.embed_dim, batch, padding, batch_first=self.batch_first, batch_size=batch_size,
-                names=(name, f"{name}_batch", f"{name}_key_padding_mask"), like=self.linear1,
-            )  # fmt: skip
-
-        queries = read("tgt", tgt, tgt_batch, tgt_key_padding_mask)
-        keys = read("memory", memory, memory_batch, memory_key_padding_mask)
-        _check_same_count(queries.clouds, keys.clouds, batch_size, may_wait=not isinstance(memory_mask, Pattern))
-        own = read_context(
-            tgt, queries, tgt_mask, None, None, None, heads=self.num_heads, neighborhood=None, mask_name="tgt_mask",
-            stacked_heads=True,
-        )  # fmt: skip
-        return own, Context(
-            keys, read_mask("memory_mask", memory_mask, queries.clouds, keys.clouds, self.num_heads, True)
-        )
+        __call__: Call[Weights]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, pos_in_value={self.pos_in_value}"

@@ -1,13 +1,14 @@
 """The DETR-style encoder layer."""
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from pointgraph.layers.context import Context, read_context
+from pointgraph.layers.calls import Call
+from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context
 from pointgraph.layers.detr_layer import DetrLayer
-from pointgraph.layers.heads import Weights
-from pointgraph.layers.resolvers import Options, Spec
+from pointgraph.layers.resolvers import Options, Spec, make_activation
+from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood
@@ -54,36 +55,14 @@ class TransformerEncoderLayer(DetrLayer):
         bias: bool = True,
         neighborhood: Neighborhood | None = None,
     ) -> None:
-        super().__init__(
-            embed_dim,
-            num_heads,
-            mlp_dim,
-            dropout,
-            act,
-            act_kwargs,
-            norm_first,
-            batch_first,
-            layer_norm_eps,
-            bias,
-            False,
-        )
+        super().__init__(embed_dim, num_heads, norm_first, batch_first)
+        self._add_modules(["self_attn"], mlp_dim, dropout, layer_norm_eps, bias)
+        self.activation = make_activation(act, act_kwargs)
         self.neighborhood = check_neighborhood(neighborhood)
-
-    @overload
-    def forward(
-        self, src: Input, src_mask: Mask = ..., src_key_padding_mask: Tensor | None = ..., pos: Tensor | None = ..., *,
-        batch: Tensor | None = ..., edge_index: Mask = ..., return_attention_weights: Literal[False] = ...,
-    ) -> Input: ...  # fmt: skip
-
-    @overload
-    def forward(
-        self, src: Input, src_mask: Mask = ..., src_key_padding_mask: Tensor | None = ..., pos: Tensor | None = ..., *,
-        batch: Tensor | None = ..., edge_index: Mask = ..., return_attention_weights: Literal[True],
-    ) -> tuple[Input, Weights]: ...  # fmt: skip
 
     def forward(
         self,
-        src: Any,
+        src: Input,
         src_mask: Mask = None,
         src_key_padding_mask: Tensor | None = None,
         pos: Tensor | None = None,
@@ -91,7 +70,8 @@ class TransformerEncoderLayer(DetrLayer):
         batch: Tensor | None = None,
         edge_index: Mask = None,
         return_attention_weights: bool = False,
-    ) -> Any:
+        _cache: Cache | None = None,
+    ) -> Input | tuple[Input, Weights | None]:
         """Apply the layer.
 
         Args:
@@ -102,32 +82,35 @@ class TransformerEncoderLayer(DetrLayer):
             batch: `(N,)` cloud ids, in any order.
             edge_index: A graph, in place of `src_mask`.
             return_attention_weights: Also return each head's weights, before dropout.
+            _cache: Only stacks pass it.
 
         Returns:
             The new tokens in the form of `src`, or `(tokens, weights)`.
         """
-        if isinstance(src_mask, Context):
-            context = src_mask
-        else:
-            context = self._read(src, src_mask, batch, edge_index, src_key_padding_mask)
+        needs = Needs(self.num_heads, self.neighborhood, mask_name="src_mask")
+
+        def read() -> Context:
+            names = "src", "batch", "src_key_padding_mask"
+            tokens = read_tokens(
+                src,
+                self.embed_dim,
+                batch,
+                src_key_padding_mask,
+                batch_first=self.batch_first,
+                names=names,
+                like=self.linear1,
+            )
+            return read_context(src, tokens, Arguments(src_mask, edge_index), needs)
+
+        context = (_cache or Cache()).get((needs, self.batch_first), read)
         tokens = context.tokens
         pos = tokens.embedding("pos", pos, self.embed_dim)
-        x, weights = self._attention_block(1, tokens.rows(src), pos, context, return_attention_weights)
+        x, weights = self._attention_block(1, tokens.rows(src), pos, context, need_weights=return_attention_weights)
         out = tokens.restore(self._feed_forward_block(2, x), src)
         return (out, weights) if return_attention_weights else out
 
     if TYPE_CHECKING:
-        __call__ = forward
-
-    def _read(self, src: Any, mask: Any, batch: Any, edge_index: Any, padding: Any, edge_attr: Any = None) -> Context:
-        names = "src", "batch", "src_key_padding_mask"
-        tokens = read_tokens(
-            src, self.embed_dim, batch, padding, batch_first=self.batch_first, names=names, like=self.linear1
-        )
-        return read_context(
-            src, tokens, mask, edge_index, edge_attr, None, heads=self.num_heads, neighborhood=self.neighborhood,
-            mask_name="src_mask", stacked_heads=True,
-        )  # fmt: skip
+        __call__: Call[Weights]
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.neighborhood is None else f", neighborhood={self.neighborhood}")

@@ -9,7 +9,7 @@ from torch_geometric.nn import GINEConv
 from torch_geometric.utils import subgraph
 
 from pointgraph.checks import describe
-from pointgraph.geometry.points import cloud_extremes
+from pointgraph.geometry.points import as_points, cloud_extremes
 from pointgraph.layers.context import Context
 
 
@@ -63,6 +63,7 @@ def run_conv(conv: nn.Module, signature: ConvSignature, x: Tensor, context: Cont
 
 def _narrowed(pos: Tensor, x: Tensor, context: Context) -> Tensor:
     """`pos` in a type that `conv` can mix with `x`. Before digits are lost, each cloud moves to the origin."""
+    pos = as_points("pos", pos)
     if pos.dtype.itemsize <= max(x.dtype.itemsize, 4):
         return pos
     clouds, padding = context.tokens.clouds, context.tokens.padding

@@ -1,21 +1,22 @@
 """Farthest-point grouping into patch tokens."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP
 
-from pointgraph.checks import check_count, check_length
+from pointgraph.checks import check_count, check_finite, check_length
 from pointgraph.geometry import fps, knn, radius
-from pointgraph.layers.chain import apply_chain
-from pointgraph.layers.gelu import GELU
+from pointgraph.layers import fusion
 from pointgraph.layers.point_input import read_point_input
+from pointgraph.layers.resolvers import reset
 from pointgraph.ops.segments import reduce_segments
+from pointgraph.tokens import Points
 
 
 class Patches(NamedTuple):
-    """One token for each patch, ordered by cloud."""
+    """One token for each patch, ordered by cloud. Layers take it as input, like a `Data` object."""
 
     x: Tensor
     """`(P, dim)` tokens."""
@@ -56,15 +57,16 @@ class PatchEmbedding(nn.Module):
             check_count("patch_size", patch_size),
         )
         self.r = None if r is None else check_length("r", r)
-        self.mlp = MLP([in_channels + pos_dim, check_count("dim", dim), dim], act=GELU(), norm=None)
+        self.mlp = MLP([in_channels + pos_dim, check_count("dim", dim), dim], act=nn.GELU(), norm=None)
 
     def reset_parameters(self) -> None:
         """Initialise the MLP afresh."""
-        self.mlp.reset_parameters()
+        reset(self.mlp)
 
-    def forward(self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None) -> Patches:
+    def forward(self, x: Points | None, pos: Tensor | None = None, batch: Tensor | None = None) -> Patches:
         """Group a `Data` object, or `(N, C)` features (`None` if there are none) with coordinates and cloud ids."""
         x, pos, clouds = read_point_input(x, pos, batch, self.in_channels)
+        check_finite("pos", pos)
         if pos.shape[1] != self.pos_dim:
             raise ValueError(f"`pos` must have `pos_dim` = {self.pos_dim} columns, got {pos.shape[1]}")
         centres = fps(pos, clouds.batch, random_start=self.training, num_samples=self.num_patches)
@@ -75,8 +77,8 @@ class PatchEmbedding(nn.Module):
             members = radius(pos, centre_pos, self.r, clouds.batch, centre_batch, self.patch_size)
         patch, point = members
         offsets = (pos.index_select(0, point) - centre_pos.index_select(0, patch)) / (self.r or 1)
-        inputs = torch.cat([offsets, x.index_select(0, point)], dim=1).to(self.mlp.lins[0].weight.dtype)
-        tokens = reduce_segments(apply_chain(inputs, self.mlp)[0], patch, len(centres), "max")
+        inputs = torch.cat([offsets, x.index_select(0, point)], dim=1).to(next(self.mlp.parameters(), offsets).dtype)
+        tokens = reduce_segments(fusion.feed_forward(inputs, self.mlp), patch, centres.shape[0], "max")
         return Patches(tokens, centre_pos, centre_batch, members)
 
     def extra_repr(self) -> str:

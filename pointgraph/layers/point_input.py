@@ -1,19 +1,16 @@
 """Reading `Data` or `(x, pos, batch)`, for modules that change the number of points."""
 
-import copy
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Batch
 
 from pointgraph.clouds import Clouds
-from pointgraph.geometry.points import check_points
-from pointgraph.tokens import attribute, read_tokens
+from pointgraph.geometry.points import as_points
+from pointgraph.tokens import Points, attribute, has_attributes, read_tokens
 
 
 def read_point_input(
-    x: Any,
+    x: Points | None,
     pos: Tensor | None,
     batch: Tensor | None,
     channels: int | None = None,
@@ -26,11 +23,11 @@ def read_point_input(
     """
     if (pos := attribute(x, "pos", pos)) is None:
         raise ValueError("coordinates are needed: pass `pos`, or a Data object that has it")
-    pos = check_points("pos", pos)
-    if channels == 0 and (x is None or isinstance(x, Data)):
-        x = Data() if x is None else copy.copy(x)
-        x.x = torch.empty(len(pos), 0, device=pos.device)
+    pos = as_points("pos", pos)
+    if channels == 0 and (x is None or has_attributes(x)):
+        batch_size = x.num_graphs if batch is None and isinstance(x, Batch) else batch_size
+        x, batch = torch.empty(pos.shape[0], 0, device=pos.device), attribute(x, "batch", batch)
     tokens = read_tokens(x, channels, batch, batch_size=batch_size, like=like if channels else None)
-    if tokens.dense_shape is not None:
+    if x is None or tokens.dense_shape is not None:
         raise ValueError("`x` must have shape (N, C); flatten dense input and pass `batch`")
     return tokens.rows(x), tokens.coordinates(pos), tokens.clouds

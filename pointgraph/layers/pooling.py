@@ -1,6 +1,6 @@
 """Pooling points into voxels, and back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -8,10 +8,11 @@ from pointgraph.checks import check_length
 from pointgraph.geometry.voxels import voxelize
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.ops.segments import check_reduction, reduce_segments
+from pointgraph.tokens import Points
 
 
 class Pooled(NamedTuple):
-    """One point for each occupied voxel, ordered by cloud."""
+    """One point for each occupied voxel, ordered by cloud. Layers take it as input, like a `Data` object."""
 
     x: Tensor
     """`(V, C)` features."""
@@ -49,11 +50,11 @@ class VoxelPool(nn.Module):
     def reset_parameters(self) -> None:
         """There are none."""
 
-    def forward(self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None) -> Pooled:
+    def forward(self, x: Points, pos: Tensor | None = None, batch: Tensor | None = None) -> Pooled:
         """Pool a `Data` object, or `(N, C)` features with their coordinates and cloud ids."""
         x, pos, clouds = read_point_input(x, pos, batch)
         voxels = voxelize(pos, self.voxel_size, None if clouds.is_single else clouds.batch)
-        features = reduce_segments(x, voxels.index, len(voxels.first), self.reduce)
+        features = reduce_segments(x, voxels.index, voxels.first.shape[0], self.reduce)
         return Pooled(features, voxels.centroids(pos), voxels.batch, voxels.index)
 
     def extra_repr(self) -> str:

@@ -2,30 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_length, describe
-from pointgraph.geometry.points import check_points
-from pointgraph.layers.context import Context
+from pointgraph.checks import check_count, check_device, check_float_tensor, check_length, describe
+from pointgraph.clouds import Clouds
+from pointgraph.geometry.points import as_points, check_points
+from pointgraph.kernels.operands import precise_dtype
+from pointgraph.layers.context import Cache, Context
+from pointgraph.layers.fusion import is_stock
+from pointgraph.layers.resolvers import inner_module
 from pointgraph.modes import is_traced
+from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.positions import offset_features, rotate, turns
-from pointgraph.patterns import Graph
-
-
-def _derived(context: Context, key: Any, derive: Callable[[Tensor], Tensor]) -> Tensor:
-    """`derive(pos)`, worked out once for all the layers of a stack that agree on `key`."""
-    for known, value in context.encodings:
-        if known == key:
-            return value
-    if context.pos is None:
-        raise ValueError("`pos_encoding` needs coordinates: pass `pos`, or a Data object that has it")
-    value = derive(check_points("pos", context.tokens.coordinates(context.pos), may_wait=False))
-    if not context.pos.requires_grad and not is_traced():  # Checkpointing must record the same operations twice.
-        context.encodings.append((key, value))
-    return value
+from pointgraph.patterns import Graph, Pattern
+from pointgraph.patterns.masks import read_mask
 
 
 class RotaryEncoding(nn.Module):
@@ -50,23 +42,28 @@ class RotaryEncoding(nn.Module):
     def reset_parameters(self) -> None:
         """There are none."""
 
-    def forward(self, query: Tensor, key: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        _, heads, size = query.shape
-        dtype = torch.promote_types(query.dtype, torch.float32)
+    def forward(self, query: Tensor, key: Tensor, pos: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn `(N, h, d)` queries and keys by their points' `(N, D)` coordinates."""
+        pos = as_points("pos", pos)
+        if query.dim() != 3 or query.shape[2] % 2 or key.shape != query.shape or query.shape[0] != pos.shape[0]:
+            raise ValueError(
+                f"`query` and `key` must have shape ({pos.shape[0]}, heads, an even size), a row for each of `pos`, "
+                f"got {tuple(query.shape)} and {tuple(key.shape)}"
+            )
+        for name, tensor in ("query", query), ("key", key):
+            check_device(name, check_float_tensor(name, tensor), pos.device)
+        return rotate(query, table := self._table(pos, query)), rotate(key.to(query.dtype), table)
 
-        def derive(pos: Tensor) -> Tensor:
-            dims = pos.shape[1]
-            pairs = size // 2 * (heads if size // 2 < dims else 1)  # Tiny heads share the axes out between them.
-            last_level = max((pairs - 1) // dims, 1)
-            wavelengths = [self.length_scale * self.span ** (pair // dims / last_level) for pair in range(pairs)]
-            rates = [
-                [2 * math.pi / length * (pair % dims == axis) for pair, length in enumerate(wavelengths)]
-                for axis in range(dims)
-            ]
-            return turns(pos, rates, dtype).reshape(pos.shape[0], 2 * pairs // size, size)
-
-        table = _derived(context, ("rotary", self.length_scale, self.span, heads, size, dtype), derive)
-        return rotate(query, table), rotate(key, table)
+    def _table(self, pos: Tensor, like: Tensor) -> Tensor:
+        (_, heads, size), dims = like.shape, pos.shape[1]
+        pairs = size // 2 * (heads if size // 2 < dims else 1)  # Tiny heads share the axes out between them.
+        last_level = max((pairs - 1) // dims, 1)
+        wavelengths = [self.length_scale * self.span ** (pair // dims / last_level) for pair in range(pairs)]
+        rates = [
+            [2 * math.pi / length * (pair % dims == axis) for pair, length in enumerate(wavelengths)]
+            for axis in range(dims)
+        ]
+        return turns(pos, rates, precise_dtype(like)).reshape(pos.shape[0], 2 * pairs // size, size)
 
     def extra_repr(self) -> str:
         return f"length_scale={self.length_scale}, span={self.span}"
@@ -102,27 +99,69 @@ class RelativeEncoding(nn.Module):
         nn.init.uniform_(self.key_weight, -1, 1)
         nn.init.uniform_(self.value_weight, -1, 1)
 
-    def forward(self, context: Context, dtype: torch.dtype) -> Tensor:
-        graph = context.pattern
+    def forward(self, pos: Tensor, graph: Graph | Tensor, dtype: torch.dtype | None = None) -> EdgeTerms:
+        """The `(E, 2 * pos_dim + 2)` features of a graph or `edge_index`, then the matrices for keys and for values."""
+        pos = as_points("pos", pos)
+        clouds = Clouds(None, pos.shape[0], pos.device)
+        features = self._features(pos, read_mask("graph", graph, clouds, clouds, 1), dtype or self.key_weight.dtype)
+        return EdgeTerms(features, self.key_weight, self.value_weight)
+
+    def _features(self, pos: Tensor, graph: Pattern, dtype: torch.dtype) -> Tensor:
         if not isinstance(graph, Graph):
             raise ValueError(
                 "a relative `pos_encoding` needs a graph, KNN or Radius; use 'rope' for clouds and windows"
             )
-
-        def derive(pos: Tensor) -> Tensor:
-            if pos.shape[1] > self.pos_dim:
-                raise ValueError(f"`pos` has {pos.shape[1]} columns; use RelativeEncoding(dim, pos_dim={pos.shape[1]})")
-            return offset_features(
-                nn.functional.pad(pos, (0, self.pos_dim - pos.shape[1])), graph, self.length_scale, dtype
-            )
-
-        return _derived(context, ("relative", self.length_scale, self.pos_dim, dtype), derive)
+        if pos.shape[1] > self.pos_dim:
+            raise ValueError(f"`pos` has {pos.shape[1]} columns; use RelativeEncoding(dim, pos_dim={pos.shape[1]})")
+        return offset_features(
+            nn.functional.pad(pos, (0, self.pos_dim - pos.shape[1])), graph, self.length_scale, dtype
+        )
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, pos_dim={self.pos_dim}"
 
 
 Encoding = RotaryEncoding | RelativeEncoding
+torch.serialization.add_safe_globals([RotaryEncoding, RelativeEncoding])  # Checkpoints hold them as hyperparameters.
+
+
+def is_rotary(module: nn.Module) -> bool:
+    """Whether a layer's `pos_encoding` is, or wraps, a rotary encoding. Any other is called like a relative one."""
+    return inner_module(module, RotaryEncoding) is not None
+
+
+def rotate_heads(module: nn.Module, context: Context, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply a rotary encoding within a layer."""
+    if not is_stock(module, RotaryEncoding):
+        return module(query, key, _coordinates(context))
+    settings = "rotary", module.length_scale, module.span, query.shape[1:], query.dtype
+    table = _shared(context, settings, lambda: module._table(_coordinates(context), query))
+    return rotate(query, table), rotate(key, table)
+
+
+def relative_terms(module: nn.Module, context: Context, dtype: torch.dtype) -> EdgeTerms:
+    """Apply a relative encoding within a layer."""
+    if not is_stock(module, RelativeEncoding):
+        return EdgeTerms(*module(_coordinates(context), context.pattern, dtype))
+    settings = "relative", module.length_scale, module.pos_dim, dtype
+    features = _shared(context, settings, lambda: module._features(_coordinates(context), context.pattern, dtype))
+    return EdgeTerms(features, module.key_weight, module.value_weight)
+
+
+def _coordinates(context: Context) -> Tensor:
+    if context.pos is None:
+        raise ValueError("`pos_encoding` needs coordinates: pass `pos`, or a Data object that has it")
+    pos = context.tokens.coordinates(context.pos)
+    return as_points("pos", pos) if context.is_searched else check_points("pos", pos, may_wait=False)
+
+
+def _shared(context: Context, settings: object, work_out: Callable[[], Tensor]) -> Tensor:
+    """Once for all the layers of a stack, unless autograd records it: a checkpoint must then repeat it."""
+    is_recorded = isinstance(context.pos, Tensor) and context.pos.requires_grad
+    if is_recorded or is_traced():
+        return work_out()
+    context.encodings = context.encodings or Cache()
+    return context.encodings.get(settings, work_out)
 
 
 def make_encoding(spec: str | Encoding | None, dim: int, size: int) -> Encoding | None:

@@ -1,106 +1,90 @@
-"""Activations, norms and stochastic depth, from the forms that users name them in."""
+"""Building activations, norms and dropout from the forms that users name them in, and initialising them afresh."""
 
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import cast
 
-import torch
-import torch_geometric.nn as pyg
-from torch import Tensor, nn
-from torch_geometric.nn.resolver import activation_resolver, normalization_resolver
+from torch import nn
+from torch_geometric.nn import norm as pyg_norms
+from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.resolver import normalize_string
 
 from pointgraph.checks import check_probability, describe
-from pointgraph.layers.chain import Dropout, Part
-from pointgraph.layers.gelu import GELU
-from pointgraph.tokens import Tokens
+from pointgraph.layers.fusion import Kind, Part
 
-Spec = str | Callable[..., Any] | None
+Spec = str | Callable[..., object] | None
 """A name that PyG knows, a class, an instance, a function, or `None` for none."""
 
-Options = dict[str, Any] | None
+Options = Mapping[str, object] | None
+_NORMS = {normalize_string(name).replace("norm", ""): getattr(pyg_norms, name) for name in pyg_norms.__all__}
+_CHANNEL_NAMES = "in_channels", "num_channels", "num_features", "normalized_shape"
 
 
-def _build(name: str, spec: Spec, resolver: Callable[..., Any], arguments: tuple[int, ...], options: Options) -> Any:
+def _build(name: str, spec: Callable[..., object] | None, arguments: tuple[int, ...], options: Options) -> Part:
     options = options or {}
     if spec is None:
         return nn.Identity()
-    if isinstance(spec, str):
-        try:
-            return resolver(spec, *arguments, **options)
-        except ValueError as error:
-            raise ValueError(f"cannot build `{name}={spec!r}`: {error}") from error
     if isinstance(spec, nn.Module):
         if options:
             raise ValueError(f"`{name}_kwargs` cannot configure an instance; pass its class as `{name}`")
         return copy.deepcopy(spec)
     if not callable(spec):
         raise TypeError(f"`{name}` must be a name, a class, a module, a function or None, got {describe(spec)}")
-    if isinstance(spec.func if isinstance(spec, partial) else spec, type):
-        return spec(*arguments, **options)
+    if isinstance(kind := spec.func if isinstance(spec, partial) else spec, type):
+        if arguments and kind.__module__.startswith(("torch.nn.", "torch_geometric.")):
+            # Not all of these take the channels first, or at all.
+            names = [name for name in inspect.signature(spec).parameters if name in _CHANNEL_NAMES]
+            return cast(Part, spec(**dict.fromkeys(names, arguments[0]), **options))
+        return cast(Part, spec(*arguments, **options))
     # `lambda dim: nn.LayerNorm(dim)` and `lambda x: x.tanh()` differ only in what they do when called.
     with contextlib.suppress(TypeError, AttributeError):
         if isinstance(made := spec(*arguments, **options), nn.Module):
             return made
-    return partial(spec, **options) if options else spec
+    return cast(Part, partial(spec, **options) if options else spec)
 
 
-def make_activation(act: Spec, options: Options) -> Any:
+def make_activation(act: Spec, options: Options) -> Part:
     """A module or function of its own for one use of `act`."""
-    made = _build("act", act, activation_resolver, (), options)
-    return GELU(made.approximate) if type(made) is nn.GELU and not isinstance(act, nn.Module) else made
+    if not isinstance(act, str):
+        return _build("act", act, (), options)
+    try:
+        return activation_resolver(act, **options or {})
+    except ValueError as error:
+        raise ValueError(f"cannot build `act={act!r}`: {error}") from error
 
 
-def make_norm(norm: Spec, dim: int, options: Options) -> Any:
+def make_norm(norm: Spec, dim: int, options: Options) -> Part:
     """A module or function of its own for one use of `norm`."""
-    if isinstance(norm, str) and normalize_string(norm) in ("layer", "layernorm"):
-        options = {"mode": "node", **(options or {})}  # PyG's default would mix all tokens.
-    return _build("norm", norm, normalization_resolver, (dim,), options)
+    if not isinstance(norm, str):
+        return _build("norm", norm, (dim,), options)
+    if (name := normalize_string(norm).replace("norm", "")) not in _NORMS:
+        raise ValueError(f"cannot build `norm={norm!r}`: PyG knows {', '.join(pyg_norms.__all__)}")
+    defaults = {"mode": "node"} if name == "layer" else {}  # PyG's default would mix all tokens.
+    return _build("norm", _NORMS[name], (dim,), {**defaults, **(options or {})})
 
 
-def norm_part(norm: Any, tokens: Tokens) -> Part:
-    """`norm` as a function of the rows. One that pools over rows is told the clouds, and never sees padding."""
-    if norm is None or type(norm) in (nn.LayerNorm, nn.RMSNorm, nn.Identity):
-        return norm
-    if type(norm) is pyg.LayerNorm and norm.mode == "node":
-        return norm
-    return partial(_pooled_norm, norm, tokens)
-
-
-@torch.compiler.disable
-def _pooled_norm(norm: Any, tokens: Tokens, x: Tensor) -> Tensor:
-    per_cloud = isinstance(norm, nn.Module) and "batch" in inspect.signature(norm.forward).parameters
-    rows = tokens.real_rows()
-    real = x if rows is None else x.index_select(0, rows)
-    if not len(real) and per_cloud:  # PyG's norms cannot count the clouds of nothing.
-        return x * 0
-    batch = tokens.clouds.batch if rows is None else tokens.clouds.batch[rows]
-    out = norm(real, batch=batch) if per_cloud else norm(real)
-    return out if rows is None else out.new_zeros(x.shape).index_copy(0, rows, out)
-
-
-def reset(*parts: Any) -> None:
+def reset(*parts: object) -> None:
     """Initialise afresh whatever among `parts` holds parameters."""
     for part in parts:
-        if hasattr(part, "reset_parameters"):
-            part.reset_parameters()
-        elif isinstance(part, nn.Module):
+        # An inherited method, such as `MessagePassing`'s, does not know the modules that a subclass adds.
+        if isinstance(part, nn.Module) and "reset_parameters" not in vars(type(part)):
             reset(*part.children())
+        if method := getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None):
+            method()
 
 
-def drop_clouds(p: float, training: bool, tokens: Tokens) -> Part:
-    """Stochastic depth: drop a residual branch for whole clouds."""
-    if not training or not p:
-        return None
-    clouds = tokens.clouds
-    if (count := clouds.count_if_known(may_wait=False)) is not None:
-        return Dropout(p, torch.rand(count, 1, device=clouds.device).index_select(0, clouds.batch) >= p)
-    # Counting the clouds would mean waiting for their ids, so each takes the draw at its first sorted place.
-    places = torch.searchsorted(clouds.batch.sort().values, clouds.batch.contiguous())
-    return Dropout(p, torch.rand(clouds.num_rows, 1, device=clouds.device).index_select(0, places) >= p)
+def inner_module(module: object, kind: type[Kind]) -> Kind | None:
+    """`module` if it is a `kind`, or else the first that it wraps."""
+    if isinstance(module, kind):
+        return module
+    return (
+        next((each for each in module.modules() if isinstance(each, kind)), None)
+        if isinstance(module, nn.Module)
+        else None
+    )
 
 
 def make_dropout(name: str, p: float) -> nn.Dropout:

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from pointgraph.checks import check_count, check_length
 from pointgraph.clouds import Clouds
-from pointgraph.layers import VoxelPool
-from pointgraph.layers.chain import apply_chain
-from pointgraph.layers.context import Context
+from pointgraph.layers import VoxelPool, fusion
+from pointgraph.layers.context import Cache
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
-from pointgraph.models.stage import Stage, per_stage
+from pointgraph.models.stage import Stage, StageSettings, per_stage
 from pointgraph.ops.segments import check_reduction, reduce_segments
 from pointgraph.patterns import KNN, Neighborhood
+from pointgraph.tokens import Points
 
 
 class Level(NamedTuple):
@@ -24,7 +24,7 @@ class Level(NamedTuple):
 
     points: Pooled
     """Its voxels and their features."""
-    contexts: dict[Neighborhood, Context]
+    cache: Cache
     """What its blocks attended along, for a decoder to use again."""
 
 
@@ -75,11 +75,16 @@ class PointEncoder(nn.Module):
         self.in_channels, self.readout = check_count("in_channels", in_channels, 0), check_reduction(readout)
         voxel_size, stride = check_length("voxel_size", voxel_size), check_length("stride", stride)
         sizes = [voxel_size * stride**stage for stage in range(count)]
-        settings = {"depths": depths, "head_size": head_size, "neighborhoods": neighborhoods}
-        columns = [per_stage(name, value, count) for name, value in settings.items()]
+        rows = zip(
+            channels,
+            sizes,
+            per_stage("head_size", head_size, count),
+            per_stage("neighborhoods", neighborhoods, count),
+            strict=True,
+        )
         self.stages = nn.ModuleList(
-            Stage(*row, mlp_ratio=mlp_ratio, drop_path=drop_path, checkpoint=checkpoint)
-            for row in zip(channels, sizes, *columns, strict=True)
+            Stage(StageSettings(*row, mlp_ratio, drop_path, checkpoint), depth)
+            for row, depth in zip(rows, per_stage("depths", depths, count), strict=True)
         )
         self.stem = nn.Linear(max(in_channels, 1), channels[0])
         self.pools = nn.ModuleList(VoxelPool(size, "max" if stage else "mean") for stage, size in enumerate(sizes))
@@ -96,7 +101,7 @@ class PointEncoder(nn.Module):
         reset(*self.children())
 
     def forward(
-        self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None, batch_size: int | None = None
+        self, x: Points | None, pos: Tensor | None = None, batch: Tensor | None = None, batch_size: int | None = None
     ) -> Tensor:
         """Map a `Data` or `Batch`, or `(N, in_channels)` features with `pos` and `batch`, to `(B, out_channels)`."""
         x, pos, clouds = read_point_input(x, pos, batch, self.in_channels, batch_size, like=self.stem)
@@ -106,14 +111,15 @@ class PointEncoder(nn.Module):
 
     def embed(self, x: Tensor) -> Tensor:
         """The input features at the first stage's width."""
-        return apply_chain(x if self.in_channels else self.stem.weight.new_ones(len(x), 1), self.stem)[0]
+        return fusion.project(
+            x if self.in_channels else next(self.stem.parameters()).new_ones(x.shape[0], 1), self.stem
+        )[0]
 
     def levels(self, x: Tensor, pos: Tensor, clouds: Clouds) -> list[Level]:
         """Every stage's result, finest first."""
         batch, levels = clouds.batch, []
         for stage, pool, widen in zip(self.stages, self.pools, [None, *self.widen], strict=True):
-            points = pool(apply_chain(x, widen)[0], pos, batch)
-            contexts: dict[Neighborhood, Context] = {}
-            x, pos, batch = stage(points.x, points, clouds.count, contexts), points.pos, points.batch
-            levels.append(Level(points._replace(x=x), contexts))
+            points, cache = pool(x if widen is None else fusion.run_sequence(x, widen), pos, batch), Cache()
+            x, pos, batch = stage(points, cache), points.pos, points.batch
+            levels.append(Level(points._replace(x=x), cache))
         return levels

@@ -1,24 +1,28 @@
 """The blocks that work at one resolution."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pointgraph import settings
 from pointgraph.checks import check_count
 from pointgraph.layers import RelativeEncoding, RotaryEncoding, TransformerBlock
-from pointgraph.layers.context import Context
-from pointgraph.layers.encoder import alternate_shifts
+from pointgraph.layers.context import Cache
+from pointgraph.layers.fusion import is_ordinary_call
 from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
+from pointgraph.layers.stacks import alternate_shifts, with_cache
 from pointgraph.patterns import KNN, Global, Neighborhood, Radius
 from pointgraph.patterns.neighborhoods import check_neighborhood
-from pointgraph.tokens import read_tokens
+
+Value = TypeVar("Value")
 
 
-def per_stage(name: str, value: Any, count: int) -> list[Any]:
+def per_stage(name: str, value: Value | Sequence[Value], count: int) -> list[Value]:
     """One setting for each of `count` stages."""
     if not isinstance(value, Sequence):
         return [value] * count
@@ -27,51 +31,54 @@ def per_stage(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
+class StageSettings(NamedTuple):
+    dim: int
+    voxel_size: float
+    head_size: int
+    neighborhood: Neighborhood
+    mlp_ratio: float
+    drop_path: float
+    checkpoint: bool
+
+
 class Stage(nn.Module):
     """`depth` blocks on voxels of one size."""
 
-    def __init__(
-        self, dim: int, voxel_size: float, depth: int, head_size: int, neighborhood: Neighborhood, *, mlp_ratio: float,
-        drop_path: float, checkpoint: bool,
-    ) -> None:  # fmt: skip
+    def __init__(self, given: StageSettings, depth: int) -> None:
         super().__init__()
+        dim, voxel_size, head_size, neighborhood, mlp_ratio, drop_path, self.checkpoint = self.settings = given
         if check_count("channels", dim) % check_count("head_size", head_size):
             raise ValueError(f"each of `channels` must be divisible by `head_size`, got {dim} and {head_size}")
-        self.neighborhood = check_neighborhood(neighborhood) or Global()
-        self._settings = dim, voxel_size, head_size, mlp_ratio, drop_path
-        self.checkpoint = checkpoint
-        on_graph = isinstance(neighborhood, (KNN, Radius))
-        self.blocks = nn.ModuleList(
-            TransformerBlock(
-                dim, dim // head_size, mlp_ratio, qkv_bias=True, drop_path=drop_path, neighborhood=self.neighborhood,
-                pos_encoding=RelativeEncoding(dim, 2 * voxel_size) if on_graph else RotaryEncoding(4 * voxel_size),
+        neighborhood, self.blocks = check_neighborhood(neighborhood) or Global(), nn.ModuleList()
+        for _ in range(check_count("depths", depth, 0)):
+            on_graph = isinstance(neighborhood, (KNN, Radius))
+            encoding = RelativeEncoding(dim, 2 * voxel_size) if on_graph else RotaryEncoding(4 * voxel_size)
+            self.blocks.append(
+                TransformerBlock(
+                    dim,
+                    dim // head_size,
+                    mlp_ratio,
+                    qkv_bias=True,
+                    drop_path=drop_path,
+                    neighborhood=neighborhood,
+                    pos_encoding=encoding,
+                )
             )
-            for _ in range(check_count("depths", depth, 0))
-        )  # fmt: skip
-        alternate_shifts(list(self.blocks))
-
-    def sibling(self, depth: int) -> "Stage":
-        """A new stage of `depth` blocks with the same settings."""
-        dim, voxel_size, head_size, mlp_ratio, drop_path = self._settings
-        options: dict[str, Any] = {"mlp_ratio": mlp_ratio, "drop_path": drop_path, "checkpoint": self.checkpoint}
-        return Stage(dim, voxel_size, depth, head_size, self.neighborhood, **options)
+        alternate_shifts(self.blocks)
 
     def reset_parameters(self) -> None:
         """Initialise the blocks afresh."""
         reset(self.blocks)
 
-    def forward(self, x: Tensor, points: Pooled, count: int, contexts: dict[Neighborhood, Context]) -> Tensor:
-        """Apply the blocks to the features `x` of `points`. Each pattern is taken from `contexts`, or added to it."""
-        block: Any
+    def forward(self, points: Pooled, cache: Cache) -> Tensor:
+        """Apply the blocks. `cache` holds the patterns of these points, for every stage that visits them."""
+        x = points.x
         for block in self.blocks:
-            if block.neighborhood not in contexts:
-                tokens = read_tokens(x, None, points.batch, batch_size=count)
-                contexts[block.neighborhood] = Context(
-                    tokens, block.neighborhood.prepare(tokens, points.pos), points.pos
-                )
-            context = contexts[block.neighborhood]
+            keywords = with_cache(block, {"batch": points.batch, "pos": points.pos}, cache)
             if self.checkpoint and torch.is_grad_enabled():
-                x = checkpoint(block, x, context, use_reentrant=False)
+                # A mode that keeps the block from fusing now will have ended when backward repeats it.
+                with settings.use(settings.current()._replace(fusion=is_ordinary_call())):
+                    x = checkpoint(partial(block, **keywords), x, use_reentrant=False)
             else:
-                x = block(x, context)
+                x = block(x, **keywords)
         return x

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from pointgraph.checks import check_count
-from pointgraph.layers.chain import apply_chain
-from pointgraph.layers.gelu import GELU
+from pointgraph.layers import fusion
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.resolvers import reset
 from pointgraph.models.encoder import PointEncoder
-from pointgraph.models.stage import per_stage
+from pointgraph.models.stage import Stage, per_stage
+from pointgraph.tokens import Points
 
 
 class PointUNet(nn.Module):
@@ -47,8 +47,8 @@ class PointUNet(nn.Module):
         super().__init__()
         self.encoder = PointEncoder(in_channels, None, voxel_size, channels, depths, **options)
         up_depths = per_stage("decoder_depths", decoder_depths, len(channels) - 1)
-        stages: list[Any] = list(self.encoder.stages)
-        self.stages = nn.ModuleList(stage.sibling(depth) for stage, depth in zip(stages, up_depths, strict=False))
+        down = cast(Sequence[Stage], self.encoder.stages)
+        self.stages = nn.ModuleList(Stage(stage.settings, depth) for stage, depth in zip(down, up_depths, strict=False))
         self.narrow = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(wide), nn.Linear(wide, narrow)) for narrow, wide in pairwise(channels)
         )
@@ -56,7 +56,7 @@ class PointUNet(nn.Module):
         self.head = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, width),
-            GELU(),
+            nn.GELU(),
             nn.Linear(width, check_count("out_channels", out_channels)),
         )
 
@@ -64,7 +64,7 @@ class PointUNet(nn.Module):
         """Initialise the model afresh."""
         reset(*self.children())
 
-    def forward(self, x: Any, pos: Tensor | None = None, batch: Tensor | None = None) -> Tensor:
+    def forward(self, x: Points | None, pos: Tensor | None = None, batch: Tensor | None = None) -> Tensor:
         """Map a `Data` or `Batch`, or `(N, in_channels)` features with `pos` and `batch`, to `(N, out_channels)`."""
         x, pos, clouds = read_point_input(x, pos, batch, self.encoder.in_channels, like=self.encoder.stem)
         embedded = self.encoder.embed(x)
@@ -72,7 +72,7 @@ class PointUNet(nn.Module):
         x = levels[-1].points.x
         for index in reversed(range(len(self.stages))):
             fine, narrow = levels[index], self.narrow[index]
-            x = fine.points.x + levels[index + 1].points.unpool(apply_chain(x, narrow)[0])
-            x = self.stages[index](x, fine.points, clouds.count, fine.contexts)
+            x = fine.points.x + levels[index + 1].points.unpool(fusion.run_sequence(x, narrow))
+            x = self.stages[index](fine.points._replace(x=x), fine.cache)
         # The points' own features tell apart those that share a voxel.
-        return apply_chain(embedded + levels[0].points.unpool(x), self.head)[0]
+        return fusion.run_sequence(embedded + levels[0].points.unpool(x), self.head)

@@ -1,15 +1,10 @@
-"""Reductions over groups of rows, on `torch_scatter` where it is installed and safe.
-
-Its backward gives wrong second derivatives without a word, so nothing that needs a gradient passes through it.
-"""
-
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
+"""Reductions over groups of rows."""
 
 import torch
+import torch_geometric.typing
 from torch import Tensor
+
+from pointgraph.modes import has_values, is_transformed
 
 REDUCTIONS = ("max", "mean", "sum")
 
@@ -21,41 +16,30 @@ def check_reduction(reduce: str) -> str:
     return reduce
 
 
-@cache
-def _torch_scatter() -> ModuleType | None:
-    return import_module("torch_scatter") if find_spec("torch_scatter") else None
-
-
 def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str) -> Tensor:
     """Reduce `(N, C)` `values` to `(count, C)`, row `n` going to `index[n]`. Empty groups give zeros."""
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    if reduce == "max" and len(values):
+    if reduce == "max" and not (has_values(values) and not len(values)):
         winners = _argmax(wide.detach(), index, count)
-        return values.gather(0, winners.clamp(max=len(values) - 1)).masked_fill(winners == len(values), 0)
-    total = _sum(wide, index, count)
+        return values.gather(0, winners.clamp(max=values.shape[0] - 1)).masked_fill(winners == values.shape[0], 0)
+    total = wide.new_zeros(count, wide.shape[1]).scatter_add(0, index[:, None].expand_as(wide), wide)
     if reduce == "mean":
-        total = total / torch.bincount(index, minlength=count).clamp(min=1)[:, None]
+        total = total / index.new_zeros(count).scatter_add(0, index, torch.ones_like(index)).clamp(min=1)[:, None]
     return total.to(values.dtype)
 
 
-def _sum(values: Tensor, index: Tensor, count: int) -> Tensor:
-    if not values.requires_grad and not torch.compiler.is_compiling() and (library := _torch_scatter()):
-        return library.scatter_sum(values, index, 0, dim_size=count)
-    return values.new_zeros(count, values.shape[1]).scatter_add(0, index[:, None].expand_as(values), values)
-
-
-@torch.compiler.disable
 def _argmax(values: Tensor, index: Tensor, count: int) -> Tensor:
     """The first row that holds each group's maximum, NaN counting highest; N for an empty group."""
     limits = torch.finfo(values.dtype)
     # torch_scatter skips NaN and anything that does not beat the lowest finite number.
     values = values.nan_to_num(nan=torch.inf, posinf=limits.max).clamp_(min=limits.min * (1 - limits.eps))
-    if library := _torch_scatter():
-        return library.scatter_max(values, index, 0, dim_size=count)[1]
+    # PyG has tried to import it, and warned if it is broken. Many builds of it are for the CPU alone.
+    if torch_geometric.typing.WITH_TORCH_SCATTER and values.is_cpu and has_values(values) and not is_transformed():
+        return torch_geometric.typing.torch_scatter.scatter_max(values, index, 0, dim_size=count)[1]
     spread = index[:, None].expand_as(values)
     maxima = values.new_full((count, values.shape[1]), -torch.inf).scatter_reduce_(0, spread, values, "amax")
     # Torch reduces floats much faster than integers.
-    dtype = torch.float32 if len(values) <= 2**24 else torch.int64
-    rows = torch.arange(len(values), dtype=dtype, device=values.device)[:, None]
-    rows = torch.where(values == maxima.index_select(0, index), rows, len(values))
-    return rows.new_full(maxima.shape, len(values)).scatter_reduce_(0, spread, rows, "amin").long()
+    dtype = torch.float32 if has_values(values) and len(values) <= 2**24 else torch.int64
+    rows = torch.arange(values.shape[0], dtype=dtype, device=values.device)[:, None]
+    rows = torch.where(values == maxima.index_select(0, index), rows, values.shape[0])
+    return rows.new_full(maxima.shape, values.shape[0]).scatter_reduce_(0, spread, rows, "amin").long()

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from pointgraph.checks import check_count, check_dense_size, check_device, check_float_tensor
 from pointgraph.clouds import Clouds
+from pointgraph.kernels.memory import unexpanded
+from pointgraph.modes import has_values, is_exporting
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
 from pointgraph.tokens import as_additive, broadcasts
@@ -24,8 +26,17 @@ def read_dense_mask(name: str, mask: Tensor, queries: Clouds, keys: Clouds, head
         if given.dim() == 2 and given.shape[0] == 2:
             fix = "an edge_index must hold integers"
         raise ValueError(f"`{name}` must broadcast to (B, h, T, S) = {shape}, got {tuple(given.shape)}; {fix}")
-    check_dense_size(f"`{name}`", 4 * mask.numel(), mask.device, "pass an edge_index instead")
+    mask = without_repeats(mask)
+    check_dense_size(
+        f"`{name}`", 4 * mask.numel() * (mask.dtype == torch.bool), mask.device, "pass an edge_index instead"
+    )
     return check_float_tensor(name, as_additive(mask))
+
+
+def without_repeats(mask: Tensor) -> Tensor:
+    """An expanded mask as one that broadcasts, unless a gradient or a recorded program needs its whole shape."""
+    is_guarded = torch.compiler.is_dynamo_compiling() and not is_exporting()
+    return unexpanded(mask) if not mask.requires_grad and (is_guarded or has_values(mask)) else mask
 
 
 def pair_places(edge_index: Tensor, queries: Clouds, keys: Clouds) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,4 @@
-"""Checking and sorting edge lists. Both are operators, so that a compiled graph can hold them."""
-
-from typing import Any
+"""Checking and sorting edge lists."""
 
 import torch
 from torch import Tensor
@@ -8,8 +6,7 @@ from torch_geometric import EdgeIndex
 
 from pointgraph import kernels
 from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe
-from pointgraph.kernels import Adjacency
-from pointgraph.modes import is_traced, is_transformed
+from pointgraph.ops.define import index_operator
 
 
 def read_edge_index(name: str, edge_index: object) -> Tensor:
@@ -27,20 +24,26 @@ def read_edge_index(name: str, edge_index: object) -> Tensor:
     return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
 
 
-def _prepared_edges(
+def _fake_groups(edges: Tensor, side: int, num_nodes: int) -> list[Tensor]:
+    return [edges.new_empty(size, dtype=torch.int32) for size in (num_nodes + 1, edges.shape[1], edges.shape[1])]
+
+
+@index_operator(
+    lambda edges, *sizes: [edges.new_empty(edges.shape, dtype=torch.int32), *_fake_groups(edges, *sizes[:2])]
+)
+def prepare_edges(
     edge_index: Tensor, num_sources: int, num_targets: int, source_batch: Tensor | None, target_batch: Tensor | None
-) -> tuple[Tensor, Adjacency]:
-    """An int32 copy of `edge_index`, whose edges are in range and stay within their clouds, grouped by target."""
+) -> list[Tensor]:
+    """An int32 copy of `edge_index`, once it is in range and stays within clouds, then its `Adjacency` by target."""
     if max(num_sources, num_targets, edge_index.shape[1]) >= MAX_INDEX:
         raise ValueError(f"a graph must have fewer than {MAX_INDEX:,} nodes and edges, the limit of 32-bit indices")
-    if edge_index.is_cpu and not is_transformed():
-        prepared = kernels.cpu.edges.prepare(edge_index, num_sources, num_targets, source_batch, target_batch)
-        if prepared is not None:
-            return prepared
+    kernel = kernels.find(kernels.edges, edge_index)
+    if prepared := kernel and kernel.prepare(edge_index, num_sources, num_targets, source_batch, target_batch):
+        return [prepared[0], *prepared[1]]
     if edge_index.shape[1] and not edge_index.is_meta:
         _raise_on_bad_edge(edge_index, (num_sources, num_targets), source_batch, target_batch)
     edges = edge_index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-    return edges, Adjacency(*sort_edges(edges, 1, num_targets))
+    return [edges, *group_edges(edges, 1, num_targets)]
 
 
 def _raise_on_bad_edge(
@@ -63,47 +66,11 @@ def _raise_on_bad_edge(
             )
 
 
-def _grouped_edges(edges: Tensor, side: int, num_nodes: int) -> tuple[Tensor, Tensor, Tensor]:
+@index_operator(_fake_groups)
+def group_edges(edges: Tensor, side: int, num_nodes: int) -> list[Tensor]:
     """The `Adjacency` of checked `edges`, grouped by the node in row `side`."""
-    if edges.is_cpu and not is_transformed():
-        return kernels.cpu.edges.group(edges, side, num_nodes)
-    return sort_edges(edges, side, num_nodes)
-
-
-def sort_edges(edges: Tensor, side: int, num_nodes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`grouped_edges` in plain tensor operations."""
+    if kernel := kernels.find(kernels.edges, edges):
+        return [*kernel.group(edges, side, num_nodes)]
     owners, order = edges[side].sort(stable=True)
     bounds = torch.arange(num_nodes + 1, dtype=torch.int32, device=edges.device)
-    return torch.searchsorted(owners, bounds, out_int32=True), edges[1 - side][order], order.int()
-
-
-@torch.library.custom_op("pointgraph::prepared_edges", mutates_args=())
-def _prepared_edges_op(
-    edge_index: Tensor, num_sources: int, num_targets: int, source_batch: Tensor | None, target_batch: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    edges, (ptr, neighbor, edge_id) = _prepared_edges(edge_index, num_sources, num_targets, source_batch, target_batch)
-    return edges, ptr, neighbor.clone(), edge_id  # An operator's results must not share memory.
-
-
-def _fake_adjacency(edges: Tensor, _: int, num_nodes: int) -> tuple[Tensor, ...]:
-    return tuple(edges.new_empty(size, dtype=torch.int32) for size in (num_nodes + 1, edges.shape[1], edges.shape[1]))
-
-
-_prepared_edges_op.register_fake(
-    lambda edges, *sizes: (edges.new_empty(edges.shape, dtype=torch.int32), *_fake_adjacency(edges, *sizes[:2]))
-)
-_grouped_edges_op = torch.library.custom_op("pointgraph::grouped_edges", _grouped_edges, mutates_args=())
-_grouped_edges_op.register_fake(_fake_adjacency)
-
-
-def prepared_edges(edge_index: Tensor, *arguments: Any) -> tuple[Tensor, Adjacency]:
-    """See `_prepared_edges`. Eager calls skip the dispatcher, which costs more than a small graph does."""
-    if not is_traced():
-        return _prepared_edges(edge_index, *arguments)
-    edges, *adjacency = _prepared_edges_op(edge_index, *arguments)
-    return edges, Adjacency(*adjacency)
-
-
-def grouped_edges(edges: Tensor, side: int, num_nodes: int) -> Adjacency:
-    """See `_grouped_edges`."""
-    return Adjacency(*(_grouped_edges_op if is_traced() else _grouped_edges)(edges, side, num_nodes))
+    return [torch.searchsorted(owners, bounds, out_int32=True), edges[1 - side][order], order.int()]

@@ -1,6 +1,6 @@
 """A prepared graph."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,9 +8,11 @@ from torch import Tensor
 from pointgraph.checks import check_count, check_device
 from pointgraph.clouds import Clouds
 from pointgraph.kernels import Adjacency
-from pointgraph.modes import is_exporting, is_traced
+from pointgraph.modes import has_values, is_exporting
 from pointgraph.patterns.base import Pattern, copy_pair
-from pointgraph.patterns.edges import grouped_edges, prepared_edges, read_edge_index
+from pointgraph.patterns.edges import group_edges, prepare_edges, read_edge_index
+
+Ids = Tensor | tuple[Tensor | None, Tensor | None] | tuple[Clouds, Clouds] | None
 
 
 class Graph(Pattern):
@@ -28,7 +30,7 @@ class Graph(Pattern):
         Graph(sources=3, targets=3, edges=3)
     """
 
-    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], batch: Any = None) -> None:
+    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], batch: Ids = None) -> None:
         edge_index = read_edge_index("edge_index", edge_index)
         sources, targets = _read_clouds(num_nodes, batch, edge_index.device)
         super().__init__(targets, sources)
@@ -39,7 +41,8 @@ class Graph(Pattern):
             self._edges = edge_index
             return
         batches = (None, None) if sources.is_single and targets.is_single else (sources.batch, targets.batch)
-        self._edges, self._by_target = prepared_edges(edge_index, sources.num_rows, targets.num_rows, *batches)
+        self._edges, *by_target = prepare_edges(edge_index, sources.num_rows, targets.num_rows, *batches)
+        self._by_target = Adjacency(*by_target)
 
     @property
     def edge_index(self) -> Tensor:
@@ -55,17 +58,13 @@ class Graph(Pattern):
         sources, targets = copy_pair(self.key_clouds, self.query_clouds, device)
         return graph_between(self._edges.to(device), targets, sources)
 
-    def _adjacency(self, with_transpose: bool) -> tuple[Tensor, Adjacency, Adjacency | None]:
-        """The edges, grouped by target and, for backward, by source. Kernels trust these: never hand them out."""
-        by_target = self._by_target
-        assert by_target is not None
-        if not with_transpose:
-            return self._edges, by_target, None
-        if is_traced():  # Remembering it would change the graph between calls, and so recompile.
-            return self._edges, by_target, grouped_edges(self._edges, 0, self.key_clouds.num_rows)
+    def _transpose(self) -> Adjacency:
+        """The edges grouped by source, for backward. Kernels trust this and `_by_target`: never hand them out."""
+        if not has_values(self._edges):  # Remembering it would change the graph between calls, and so recompile.
+            return Adjacency(*group_edges(self._edges, 0, self.key_clouds.num_rows))
         if self._by_source is None:
-            self._by_source = grouped_edges(self._edges, 0, self.key_clouds.num_rows)
-        return self._edges, by_target, self._by_source
+            self._by_source = Adjacency(*group_edges(self._edges, 0, self.key_clouds.num_rows))
+        return self._by_source
 
     def _stays_within(self, query_batch: Tensor, key_batch: Tensor) -> Tensor:
         return (key_batch.index_select(0, self._edges[0]) == query_batch.index_select(0, self._edges[1])).all()
@@ -76,12 +75,12 @@ class Graph(Pattern):
         )
 
 
-def graph_between(edge_index: Tensor, query_clouds: Clouds, key_clouds: Clouds) -> Graph:
+def graph_between(edge_index: object, query_clouds: Clouds, key_clouds: Clouds) -> Graph:
     """A `Graph` over clouds that have been read already."""
-    return Graph(edge_index, (key_clouds.num_rows, query_clouds.num_rows), (key_clouds, query_clouds))
+    return Graph(cast(Tensor, edge_index), (key_clouds.num_rows, query_clouds.num_rows), (key_clouds, query_clouds))
 
 
-def _read_clouds(num_nodes: Any, batch: Any, device: torch.device) -> tuple[Clouds, Clouds]:
+def _read_clouds(num_nodes: object, batch: object, device: torch.device) -> tuple[Clouds, Clouds]:
     """The sources' and the targets' clouds."""
     if isinstance(batch, tuple) and len(batch) == 2 and isinstance(batch[0], Clouds):
         return batch[0], batch[1]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pointgraph.checks import check_edge_count
 from pointgraph.clouds import Clouds
+from pointgraph.modes import has_values
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.buckets import Buckets, plan_buckets
 from pointgraph.patterns.graph import Graph, graph_between
@@ -28,7 +29,7 @@ class Groups(Pattern):
         self.queries, self.keys = windows or query_clouds, windows or key_clouds
         self.is_dense = self.queries.shape is not None and self.keys.shape is not None
         self._buckets: Buckets | None = None
-        if not self.is_dense and query_clouds.device.type != "cpu":
+        if not self.is_dense and query_clouds.device.type == "cuda" and has_values(self.queries.batch):
             _ = self.buckets  # Wait for the device now, so that no layer has to.
 
     @property

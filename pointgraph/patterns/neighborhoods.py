@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pointgraph.checks import INDEX_DTYPES, check_count, describe
+from pointgraph.checks import INDEX_DTYPES, check_count, check_finite, describe
 from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry.cluster import check_backend
-from pointgraph.geometry.curves import check_order, curve_order
-from pointgraph.geometry.neighbors import check_radius, knn_graph, radius_graph
-from pointgraph.geometry.points import check_points, widest_float
+from pointgraph.geometry.curves import check_order, curve_rows
+from pointgraph.geometry.neighbors import Wanted, check_radius, search_graph
+from pointgraph.geometry.points import as_points, widest_float
 from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.graph import Graph, graph_between
 from pointgraph.patterns.groups import Groups
@@ -21,7 +21,6 @@ from pointgraph.tokens import Tokens, read_tokens
 class Neighborhood(ABC):
     """Pass one to a layer as `neighborhood`, or call it on points to prepare a pattern."""
 
-    @torch.compiler.disable
     def __call__(self, pos: Tensor, batch: Tensor | None = None, *, key_padding_mask: Tensor | None = None) -> Pattern:
         """Prepare the pattern for `(N, D)` points with their `batch`, or for dense `(B, N, D)` ones."""
         if not isinstance(pos, Tensor):
@@ -42,18 +41,20 @@ class Neighborhood(ABC):
                 f"the neighborhood {self} needs coordinates: pass `pos` (in an encoder layer, a Data object with "
                 "`pos`), or pass a prepared pattern as the mask"
             )
-        pos, rows = check_points("pos", tokens.coordinates(pos)), tokens.real_rows()
-        return (pos, tokens.clouds, None) if rows is None else (pos[rows], tokens.clouds.select(rows), rows)
+        pos, rows = as_points("pos", tokens.coordinates(pos)).detach(), tokens.real_rows()
+        if rows is None:
+            return pos, tokens.clouds, None
+        check_finite("pos", pos)  # While an error can still name the caller's row.
+        return pos[rows], tokens.clouds.select(rows), rows
 
 
 class _GraphNeighborhood(Neighborhood):
     @abstractmethod
-    def _edges(self, pos: Tensor, batch: Tensor | None) -> Tensor: ...
+    def _wanted(self) -> Wanted: ...
 
-    @torch.compiler.disable
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Graph:
         pos, clouds, rows = self.real_points(tokens, pos)
-        edge_index = self._edges(pos, None if clouds.is_single else clouds.batch)
+        edge_index = search_graph(pos, clouds, self._wanted(), loop=True, name="pos")
         return graph_between(edge_index if rows is None else rows[edge_index], tokens.clouds, tokens.clouds)
 
 
@@ -77,8 +78,8 @@ class KNN(_GraphNeighborhood):
         check_count("k", self.k)
         check_backend(self.backend)
 
-    def _edges(self, pos: Tensor, batch: Tensor | None) -> Tensor:
-        return knn_graph(pos, self.k, batch, loop=True, backend=self.backend)
+    def _wanted(self) -> Wanted:
+        return Wanted(int(self.k), backend=self.backend)
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,9 @@ class Radius(_GraphNeighborhood):
         check_radius(self.r, self.max_num_neighbors)
         check_backend(self.backend)
 
-    def _edges(self, pos: Tensor, batch: Tensor | None) -> Tensor:
-        return radius_graph(pos, self.r, batch, True, self.max_num_neighbors, backend=self.backend)
+    def _wanted(self) -> Wanted:
+        r, cap = check_radius(self.r, self.max_num_neighbors)
+        return Wanted(cap, r, backend=self.backend)
 
 
 @dataclass(frozen=True)
@@ -125,16 +127,16 @@ class Window(Neighborhood):
         check_count("size", self.size)
         check_order(self.order)
 
-    @torch.compiler.disable
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Groups:
         pos, clouds, rows = self.real_points(tokens, pos)
-        order = curve_order(pos, None if clouds.is_single else clouds.batch, self.order)
-        ranks = torch.arange(len(pos), device=pos.device) - clouds.layout.ptr[clouds.batch[order]]
+        (order,) = curve_rows(pos, *(layout := clouds.layout), curve=self.order)
+        ranks = torch.arange(pos.shape[0], device=pos.device) - layout.ptr[clouds.batch[order]]
         opens = (ranks == 0) | (ranks % self.size == (self.size // 2 if self.shift else 0))
         if rows is not None and tokens.padding is not None:  # Each padding token is a window of its own.
             order = torch.cat([rows[order], tokens.padding.nonzero()[:, 0]])
-        ptr = torch.cat([opens, opens.new_ones(len(order) - len(opens) + 1)]).nonzero()[:, 0]
-        return Groups(tokens.clouds, tokens.clouds, windows=Clouds.from_layout(Layout(ptr, order), len(order)))
+        ptr = torch.cat([opens, opens.new_ones(order.shape[0] - opens.shape[0] + 1)]).nonzero()[:, 0]
+        torch._check(ptr.shape[0] >= 1)
+        return Groups(tokens.clouds, tokens.clouds, windows=Clouds.from_layout(Layout(ptr, order), order.shape[0]))
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,9 @@ class Global(Neighborhood):
 
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Groups:
         return Groups(tokens.clouds, tokens.clouds)
+
+
+torch.serialization.add_safe_globals([KNN, Radius, Window, Global])  # They hold only numbers and names.
 
 
 def check_neighborhood(neighborhood: object) -> Neighborhood | None:

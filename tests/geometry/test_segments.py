@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch_geometric.typing
 
 import pointgraph as pg
 from pointgraph.ops import segments
@@ -9,9 +10,9 @@ from tests.reference import close, nearest, ragged, same_with_gradients
 @pytest.fixture(params=["torch", pytest.param("torch_scatter", marks=pytest.mark.cluster)])
 def library(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr(segments, "_torch_scatter", lambda: None)
+        monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", False)
     else:
-        assert segments._torch_scatter().__name__ == "torch_scatter"
+        assert torch_geometric.typing.WITH_TORCH_SCATTER
 
 
 @pytest.mark.parametrize(("reduce", "expected"), [("max", [3, 0, -1]), ("mean", [2, 0, -1.5]), ("sum", [4, 0, -3])])

@@ -131,3 +131,34 @@ def test_torch_cluster_graphs_go_straight_in(kind):
     expected = reference.block(block, x, edge_index)
     close(block(x, edge_index, batch), expected)
     close(block(x, neighborhood(pos, batch), batch), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(1, 1, 200, 200), (8, 1, 1, 200), (1, 2, 200, 1), (1, 1, 1, 1)])
+@pytest.mark.parametrize("ragged_input", [False, True])
+def test_an_expanded_mask_is_never_written_out(dtype, shape, ragged_input):
+    layer, x, padding = pg.Attention(4, 2), torch.randn(8, 200, 4), torch.rand(8, 200) < 0.2
+    mask = (torch.rand(shape) < 0.3 if dtype == torch.bool else torch.randn(shape).to(dtype)).expand(8, 2, 200, 200)
+    keywords = {"batch": torch.arange(1600) // 200} if ragged_input else {}
+    x, padding = (x.flatten(0, 1), padding.flatten()) if ragged_input else (x, padding)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (out := layer(x, mask, key_padding_mask=padding, **keywords)).sum().backward()
+    assert (
+        0
+        < max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
+        < mask.numel()
+    )
+    close(out, layer(x, mask.contiguous(), key_padding_mask=padding, **keywords))
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 40, 40), (1, 2, 40, 40), (3, 1, 1, 40), (1, 1, 40, 1)])
+@pytest.mark.parametrize("cells", [1, 2**22])
+def test_gradients_of_a_mask_and_of_key_padding(shape, cells, monkeypatch):
+    monkeypatch.setattr("pointgraph.kernels.cpu.group_attention._MASK_GRADIENT_CELLS", cells)
+    layer, (x, _, batch) = pg.Attention(DIM, HEADS), ragged([40, 3, 35], shuffle=True)
+    mask, key_bias = torch.randn(shape, requires_grad=True), torch.randn(78, requires_grad=True)
+    source, target = edge_index = reference.all_pairs(batch)
+    ranks = (batch[:, None] == batch).tril().sum(1) - 1
+    bias = mask.expand(3, 2, 40, 40)[batch[target], :, ranks[target], ranks[source]] + key_bias[source, None]
+    expected = reference.self_attention(layer, x, edge_index, bias=bias)
+    reference.same_with_gradients(layer(x, mask, batch, key_padding_mask=key_bias), expected, [mask, key_bias])

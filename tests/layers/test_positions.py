@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -105,6 +106,8 @@ def test_pos_gets_its_gradient_when_a_stacks_layers_are_checkpointed(encoding):
     x, pos = (tensor.requires_grad_() for tensor in ragged([9])[:2])
     (expected,) = torch.autograd.grad(encoder(x, pos=pos).square().sum(), pos)
     for layer in encoder.layers:
-        layer.forward = lambda x, context, run=layer.forward, **_: checkpoint(run, x, context, use_reentrant=True)
+        layer.forward = lambda *given, pos, run=layer.forward: checkpoint(
+            partial(run, pos=pos), *given, use_reentrant=True
+        )
     encoder(x, pos=pos).square().sum().backward()
     close(pos.grad, expected)

@@ -25,7 +25,7 @@ def pair(channels=5, **options):
 @pytest.mark.parametrize("bipartite", [True, False])
 def test_results_equal_pygs(options, edge_dim, bipartite, monkeypatch):
     ours, theirs = pair((5, 6) if bipartite else 5, edge_dim=edge_dim, **options)
-    monkeypatch.setattr(ours, "propagate", None)  # The fused path never calls it.
+    monkeypatch.setattr(ours.aggr_module, "reduce", None)  # The fused path never aggregates messages.
     source, target = torch.randn(9, 5, requires_grad=True), torch.randn(7, 6)
     edge_index = random_edges(torch.zeros(9), torch.zeros(7 if bipartite else 9), 30)
     edge_attr = None if edge_dim is None else torch.randn(30, 3, requires_grad=True)
@@ -93,3 +93,44 @@ def test_to_hetero_with_lazy_sizes():
     ours.load_state_dict(theirs.state_dict())
     for name, out in copy.deepcopy(ours)(x, edges).items():
         close(out, expected[name])
+
+
+@pytest.mark.parametrize("step", ["update", "message", "aggregate", "propagate"])
+@pytest.mark.parametrize("on_instance", [False, True])
+def test_an_overridden_step_runs(step, on_instance):
+    class Doubled(pg.TransformerConv):
+        pass
+
+    ours, (_, theirs) = Doubled(5, 8, heads=2, root_weight=False), pair(root_weight=False)
+    ours.load_state_dict(theirs.state_dict())
+    x, edge_index = torch.randn(9, 5), random_edges(torch.zeros(9))
+    owner = ours if on_instance else Doubled
+    original = getattr(owner, step)
+    setattr(owner, step, lambda *arguments, **keywords: 2 * original(*arguments, **keywords))
+    close(ours(x, edge_index), 2 * theirs(x, edge_index))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: pyg.Linear(3, 16), lambda: torch.nn.Sequential(torch.nn.Linear(3, 16), torch.nn.Tanh())]
+)
+def test_a_replaced_edge_linear(make):
+    ours, theirs = pair(edge_dim=3)
+    ours.lin_edge = theirs.lin_edge = make()
+    arguments = torch.randn(9, 5), random_edges(torch.zeros(9)), torch.randn(18, 3, requires_grad=True)
+    same_with_gradients(ours(*arguments), theirs(*arguments), [arguments[2], *ours.lin_edge.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_features(layout):
+    (ours, theirs), edge_index = pair(bias=False), random_edges(torch.zeros(9))
+    x = torch.randn(9, 5).relu().to_sparse(layout=layout)
+    close(ours(x, edge_index), theirs(x, edge_index))
+
+
+def test_torchscript():
+    (ours, theirs), x, edge_index = pair(), torch.randn(9, 5), random_edges(torch.zeros(9))
+    model = Model(ours)
+    close(torch.jit.script(model)(x, edge_index), theirs(x, edge_index))
+    close(torch.jit.script(ours)(x, edge_index), theirs(x, edge_index))
+    close(model(x, pg.Graph(edge_index, 9)), theirs(x, edge_index))

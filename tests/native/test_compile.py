@@ -1,10 +1,8 @@
 import pytest
 import torch
 
-import pointgraph as pg
-from pointgraph.patterns.edges import grouped_edges
 from tests import cases
-from tests.reference import close, random_edges
+from tests.reference import close
 
 QUICK = ("block-edges", "block-prepared", "block-masked", "decoder-edges", "block-knn", "block-ragged")
 
@@ -67,34 +65,11 @@ def test_a_compiled_layer_still_checks_edges():
         compiled(case.x, case.keywords["edge_index"] + 1000)
 
 
-@pytest.mark.parametrize("extras", [False, True])
-def test_opcheck(extras):
-    operators, batch = torch.ops.pointgraph, torch.zeros(9, dtype=torch.long)
-    edges = random_edges(batch, count=20).int()
-    structure = [edges, *grouped_edges(edges, 1, 9), *grouped_edges(edges, 0, 9)]
-    query, key, value = (torch.randn(9, 2, 8, requires_grad=True) for _ in range(3))
-    shapes = (20, 2), (9, 2, 3), (20, 3)
-    bias, edge_query, edge_attr = (torch.randn(shape, requires_grad=True) if extras else None for shape in shapes)
-    keep = torch.rand(20, 2) if extras else None
-    forward = query, key, value, bias, edge_query, edge_attr, keep, structure, 0.3, True
-    out, edge_out, weights = (tensor.detach() for tensor in operators.graph_attention(*forward))
-    saved = [None if tensor is None else tensor.detach() for tensor in (query, key, value, edge_query, edge_attr, keep)]
-    calls = {
-        "prepared_edges": (edges, 9, 9, *[batch if extras else None] * 2),
-        "grouped_edges": (edges, int(extras), 9),
-        "graph_attention": forward,
-        "graph_attention_backward": (
-            *saved,
-            weights,
-            out,
-            edge_out if extras else None,
-            weights,
-            structure,
-            0.3,
-            extras,
-        ),
-    }
-    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{pg.__name__}::")}
-    assert registered == {f"pointgraph::{name}" for name in calls}
-    for name, arguments in calls.items():
-        assert set(torch.library.opcheck(getattr(operators, name).default, arguments).values()) == {"SUCCESS"}
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [("block-edges", "graph_attention"), ("block-dense", "group_attention"), ("block-dense", "mlp")],
+)
+def test_a_compiled_layer_runs_the_kernels(name, operator):
+    case, graphs = cases.make(name), []
+    case(torch.compile(case.module, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph))
+    assert f"pointgraph.{operator}" in graphs[0]

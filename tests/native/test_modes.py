@@ -3,17 +3,19 @@
 import copy
 import pickle
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 
 import pointgraph as pg
 from tests import cases
-from tests.reference import DIM, close, gradients, same_with_gradients
+from tests.reference import DIM, close, gradients, ragged, same_with_gradients
 
 each_case = pytest.mark.parametrize("name", cases.ALL)
 
@@ -33,7 +35,7 @@ def test_second_derivatives(name, device):
         return case.module(x, **case.keywords | dict(zip(floats, values, strict=True)))
 
     inputs = case.x, *(case.keywords[key].requires_grad_() for key in floats)
-    needs_torchs_math = name.endswith("masked") or device.type != "cpu"
+    needs_torchs_math = device.type != "cpu"
     with sdpa_kernel(SDPBackend.MATH) if needs_torchs_math else nullcontext():
         assert all(grad.any() for grad in gradients(call(*inputs), inputs))
         assert torch.autograd.gradcheck(call, inputs, fast_mode=True, nondet_tol=1e-12)
@@ -178,3 +180,63 @@ def test_settings_that_a_schedule_sets_to_numpy_numbers(name):
         outs.append(case())
     for out in outs[1:]:
         same_with_gradients(out, outs[0], [case.x])
+
+
+@pytest.mark.parametrize("name", ["block-edges", "block-masked", "block-ragged", "block-relative", "block-rope"])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("choose", [pg.disable_kernels, partial(pg.attention_backend, "padded")])
+@pytest.mark.parametrize("place", ["around the forward", "around the backward", "inside"])
+def test_a_checkpoint_repeats_the_choices_of_its_forward(name, reentrant, choose, place):
+    case, grads = cases.make(name, p=0.3), []
+    if name == "block-relative" and choose is not pg.disable_kernels:
+        choose = partial(pg.attention_backend, "scatter")
+
+    def within(here):
+        return choose() if here == place else nullcontext()
+
+    def run(x):
+        x = case(x=x)
+        with within("inside"):
+            return case(x=x)
+
+    for call in run, partial(checkpoint, run, use_reentrant=reentrant):
+        torch.manual_seed(1)
+        case.x.grad = None
+        with within("around the forward"):
+            loss = call(case.x).square().sum()
+        with within("around the backward"):
+            loss.backward()
+        grads.append(case.x.grad)
+    close(*grads, 1e-6)
+
+
+@pytest.mark.parametrize("watcher", [partial(pg.attention_backend, "scatter"), BaseTorchFunctionMode])
+def test_a_models_own_checkpoints_outlive_a_mode(watcher):
+    model, (x, pos, _) = pg.PointEncoder(DIM, 3, 0.2, (DIM,), 1, checkpoint=True), ragged([30])
+    with watcher():
+        out = model(x, pos)
+    same_with_gradients(out, model(x, pos), list(model.parameters()))
+
+
+@pytest.mark.parametrize("learned", ["mask", "key_padding_mask", "pos"])
+def test_the_back_end_does_not_depend_on_the_grad_mode(learned):
+    layer, x = pg.Attention(DIM, 2, attn_dropout=0.3, pos_encoding="rope"), torch.randn(2, 20, DIM)
+    keywords = {"mask": torch.randn(2, 20, 20), "key_padding_mask": torch.randn(2, 20), "pos": torch.rand(2, 20, 3)}
+    outs = []
+    for trains in False, True:
+        torch.manual_seed(1)
+        keywords[learned].requires_grad_(trains)
+        outs.append(layer(x, **keywords))
+    close(*outs, 0)
+
+
+@each_case
+def test_saved_tensors_may_come_back_with_other_strides(name):
+    case = cases.make(name)
+
+    def spread(tensor):  # Torch's own norms misread their columns of statistics.
+        return tensor if tensor.shape[-1:] == (1,) else torch.stack([tensor, tensor], dim=-1)[..., 0]
+
+    with torch.autograd.graph.saved_tensors_hooks(spread, lambda tensor: tensor):
+        out = case()
+    same_with_gradients(out, case(), [case.x, *case.module.parameters()])

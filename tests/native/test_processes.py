@@ -172,3 +172,68 @@ def test_ten_thousand_steps_leave_memory_flat():
         if step % 100 == 99:
             used.append(psutil.Process().memory_info().rss)
     assert min(used[-20:]) - max(used[20:40]) < 16 * 2**20
+
+
+WITH_WARNINGS = (
+    """
+import sys, warnings
+warnings.simplefilter("always")
+def show(message, *_):
+    if "pointgraph:" in str(message) or "scatter" in str(message):
+        print(message)
+warnings.showwarning = show
+{}
+"""
+    + FIRST_CALL
+    + "pg.fps(pos), pg.PointUNet(16, 3, 0.1, (16, 16))(x, pos), block(x, pg.Global()(pos))"
+)
+SURROUNDINGS = {
+    "sys.modules['numba'] = None": "numba",
+    "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'": "NUMBA_DISABLE_JIT",
+    "import numba.core.callconv as internals; del internals.Status": "Status",
+    "import torch, torch_geometric; torch._C.__file__ = '/absent.so'": "threads",
+    "import os; os.environ['POINTGRAPH_DISABLE_KERNELS'] = '1'; sys.modules['numba'] = None": None,
+    "import torch, torch_geometric; torch.__file__ = '/absent/__init__.py'": None,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("change", "cause"), SURROUNDINGS.items())
+def test_the_job_goes_on_with_one_warning(change, cause):
+    warnings = finish(start(WITH_WARNINGS.format(change), "float32")).splitlines()
+    assert [cause in warning for warning in warnings] == ([] if cause is None else [True])
+
+
+@pytest.mark.slow
+def test_a_torch_scatter_built_for_another_torch(tmp_path):
+    (tmp_path / "torch_scatter.py").write_text("raise OSError('undefined symbol')")
+    (warning,) = finish(start(WITH_WARNINGS.format(f"sys.path.insert(0, {str(tmp_path)!r})"), "float32")).splitlines()
+    assert "undefined symbol" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+def test_a_damaged_kernel_cache_heals(tmp_path, suffix):
+    script = WITH_WARNINGS.partition("{}")[0] + "import torch, pointgraph as pg; pg.Graph(torch.zeros(2, 1).long(), 1)"
+    finish(start(script, NUMBA_CACHE_DIR=str(tmp_path)))
+    for file in tmp_path.rglob(f"*.{suffix}"):
+        file.write_bytes(file.read_bytes()[:40])
+    assert [finish(start(script, NUMBA_CACHE_DIR=str(tmp_path))).count("cache is unusable") for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("imports", ["import pointgraph", ""])
+def test_a_fork_before_the_first_kernel(imports):
+    finish(
+        start(f"""
+import multiprocessing, torch
+{imports}
+torch.set_num_threads(2), torch.rand(2_000_000).sum()
+def search():
+    import pointgraph
+    pointgraph.knn_graph(torch.rand(4000, 3), 16)
+child = multiprocessing.get_context("fork").Process(target=search)
+child.start(), child.join(120), child.kill()
+assert child.exitcode == 0
+""")
+    )

@@ -7,30 +7,44 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import pointgraph as pg
-from pointgraph import kernels
 from pointgraph.functional import attention
+from pointgraph.kernels.cpu.runtime.jit import Kernel
 from pointgraph.ops.attention import fused_groups, padded, varlen
-from pointgraph.patterns.edges import grouped_edges, sort_edges
+from pointgraph.patterns.edges import group_edges
 from tests import cases, reference
+from tests.accelerator import as_accelerator
 from tests.reference import all_pairs, close, ragged, random_edges, same_with_gradients
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """The Numba kernels that run."""
+    calls, bind = [], Kernel._bind
+    monkeypatch.setattr(Kernel, "_bind", lambda kernel, *given: calls.append(kernel) or bind(kernel, *given))
+    return calls
+
+
 @pytest.mark.parametrize("name", cases.ALL)
-def test_everything_works_on_a_device_without_kernels(name, monkeypatch):
-    case = cases.make(name)
-    with monkeypatch.context() as patch:
-        patch.setattr(kernels, "_BY_DEVICE", {})
-        out = case()
-    same_with_gradients(out, case(), [case.x, *case.module.parameters()], tolerance=1e-4)
+@pytest.mark.parametrize("switch", [pg.disable_kernels, as_accelerator])
+def test_everything_works_on_a_device_without_kernels(name, switch, launches, device):
+    with switch():
+        case = cases.make(name)
+        inputs = [case.x, *case.module.parameters()]
+        results = [out := case(), *reference.gradients(out, inputs)]
+    assert not launches
+    for plain, fast in zip(results, [out := case(), *reference.gradients(out, inputs)], strict=True):
+        close(plain, fast, 1e-4)
+    assert launches or device.type != "cpu"
 
 
 @pytest.mark.parametrize("side", [0, 1])
 def test_sorting_edges_with_tensor_operations(side):
     edges = random_edges(torch.zeros(30)).int()
-    ptr, neighbor, edge_id = sort_edges(edges, side, 33)
+    with pg.disable_kernels():
+        ptr, neighbor, edge_id = group_edges(edges, side, 33)
     assert edge_id.tolist() == sorted(range(60), key=edges[side].tolist().__getitem__)
     assert ptr.diff().tolist() == edges[side].bincount(minlength=33).tolist()
-    for ours, theirs in zip((ptr, neighbor, edge_id), grouped_edges(edges, side, 33), strict=True):
+    for ours, theirs in zip((ptr, neighbor, edge_id), group_edges(edges, side, 33), strict=True):
         assert ours.dtype == torch.int32 and ours.equal(theirs)
 
 
@@ -50,7 +64,7 @@ def flash_calls(device, monkeypatch):
 
     if device.type == "cpu":
         monkeypatch.setattr(varlen, "has_flash_attention", lambda device: True)
-        monkeypatch.setattr(fused_groups, "refusal", lambda request: "standing in for CUDA")
+        monkeypatch.setattr(fused_groups, "run", lambda request: "standing in for CUDA")
     chosen = stand_in if device.type == "cpu" else real
     monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or chosen(*a, **k))
     return calls
@@ -87,20 +101,28 @@ PREPARED = ["block-prepared", "encoder-prepared", "decoder-prepared", "block-den
 
 @pytest.mark.parametrize("name", PREPARED)
 @pytest.mark.parametrize("encoding", [None, "rope"])
-def test_a_prepared_pattern_never_waits_for_the_device(name, encoding, device):
-    """Reading a value is an error on the meta device, and under CUDA's sync debugging."""
-    case, target = cases.make(name), "meta" if device.type == "cpu" else device
-    keywords = {key: value.to(target) for key, value in case.keywords.items()}
-    module, x = case.module, case.x.detach().to(target).requires_grad_()
+def test_a_prepared_pattern_never_waits_for_the_device(name, encoding):
+    case = cases.make(name)
     if name.startswith("block"):
-        module, keywords["pos"] = cases.block(pos_encoding=encoding, drop_path=0.1), x.detach()[..., :3]
-    module.to(target)
-    if device.type == "cuda":
-        module(x, **keywords).sum().backward()  # Compile first.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        module(x, **keywords).sum().backward()
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-    assert x.grad.shape == x.shape
+        case = case._replace(module=cases.block(pos_encoding=encoding, drop_path=0.1))
+        case.keywords["pos"] = case.x.detach()[..., :3]
+    with as_accelerator() as recorder:
+        case().sum().backward()
+    assert recorder.waits == [] and case.x.grad.any()
+
+
+@pytest.mark.parametrize("read", [bool, lambda x: x.tolist(), torch.nonzero, lambda x: x[x > 0]])
+def test_an_added_wait_is_counted(read, monkeypatch):
+    case, require = cases.make("block-prepared"), pg.patterns.base.require
+    monkeypatch.setattr(
+        pg.patterns.base, "require", lambda holds, message: (read(holds[None]), require(holds, message))
+    )
+    with as_accelerator() as recorder:
+        case()
+    assert len(recorder.waits) == 1
+
+
+def test_the_librarys_own_reads_are_counted():
+    with as_accelerator() as recorder:
+        cases.make("block-edges")()
+    assert recorder.waits

@@ -65,7 +65,9 @@ def prepare(
 ) -> tuple[Tensor, Adjacency] | None:
     """An int32 copy of `edge_index` and its grouping by target; `None` if an edge is out of range or joins clouds."""
     count, findings = edge_index.shape[1], np.zeros(2, np.bool_)
-    edges, ptr, edge_id = [empty(shape, torch.int32) for shape in ((2, count), (num_targets + 1,), (count,))]
+    edges, ptr, edge_id = [
+        empty(shape, edge_index, torch.int32) for shape in ((2, count), (num_targets + 1,), (count,))
+    ]
     _narrow.parallel(
         count, _EDGES_PER_TASK, edge_index, num_sources, source_batch, target_batch, edges, ptr, edge_id, findings
     )
@@ -73,12 +75,12 @@ def prepare(
         return None
     if count and not findings[_UNSORTED]:
         return edges, Adjacency(ptr, edges[0], edge_id)
-    _group(edges, 1, *(adjacency := Adjacency(ptr, empty((count,), torch.int32), edge_id)))
+    _group(edges, 1, *(adjacency := Adjacency(ptr, empty((count,), edges), edge_id)))
     return edges, adjacency
 
 
 def group(edges: Tensor, side: int, num_nodes: int) -> Adjacency:
     """Checked int32 `edges`, grouped by the node in row `side`."""
-    adjacency = Adjacency(*[empty((size,), torch.int32) for size in (num_nodes + 1, edges.shape[1], edges.shape[1])])
+    adjacency = Adjacency(*[empty((size,), edges) for size in (num_nodes + 1, edges.shape[1], edges.shape[1])])
     _group(edges, side, *adjacency)
     return adjacency

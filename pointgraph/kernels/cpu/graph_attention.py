@@ -4,6 +4,7 @@ Per-edge tensors stay in the caller's edge order and are reached through `edge_i
 a fixed order of summation, so results do not depend on the number of threads.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointgraph.kernels import Adjacency
 from pointgraph.kernels.cpu.runtime import threads
-from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, as_rows
+from pointgraph.kernels.cpu.runtime.jit import DTYPES, Const, Kernel, as_rows
 from pointgraph.kernels.cpu.runtime.simd import (
     exp,
     full,
@@ -26,7 +26,11 @@ from pointgraph.kernels.cpu.runtime.simd import (
     tile,
     where,
 )
+from pointgraph.kernels.memory import empty
+from pointgraph.kernels.operands import Gradients, GraphAttention, Results, precise_dtype
 
+__all__ = ["DTYPES", "allocate", "backward", "forward"]
+SAVED = (2,)
 _REGISTER_BUDGET = 128  # Channels handled at once: more would spill out of the registers.
 _LEAST_WORK, _USUAL_WORK = 2**17, 2**21  # Of a task, in edges x channels.
 _LOOKAHEAD = 16  # Edges between asking for a row and using it.
@@ -35,7 +39,7 @@ _LOOKAHEAD = 16  # Edges between asking for a row and using it.
 @Kernel
 def _forward(
     start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, key: Any, value: Any, bias: Any,
-    keep: Any, edge_query: Any, edge_attr: Any, out: Any, edge_out: Any, weights: Any, scale: float, lowest: float,
+    dropout: Any, edge_query: Any, edge_attr: Any, out: Any, edge_out: Any, weights: Any, scale: float, lowest: float,
     heads: Any, size: Any, width: Any, features: Any, edge_width: Any, pack: Any, pack_width: Any,
 ) -> None:  # fmt: skip
     degree = 0
@@ -80,8 +84,8 @@ def _forward(
                 weight = load(scratch, 0, i * heads, heads) * inverse
                 if len(weights):
                     store(weights, edge, head, weight)
-                if len(keep):
-                    weight *= load(keep, edge, head, heads)
+                if len(dropout):
+                    weight *= load(dropout, edge, head, heads)
                 mixed += repeat(weight, size) * load(value, neighbor[np.uint64(first + i)], column, width)
                 if edge_attr is not None:
                     edge_mixed += repeat(weight, features) * tile(load(edge_attr, edge, 0, features), heads)
@@ -92,7 +96,7 @@ def _forward(
 
 @Kernel
 def _backward_by_target(
-    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, key: Any, value: Any, keep: Any, edge_query: Any,
+    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, key: Any, value: Any, dropout: Any, edge_query: Any,
     edge_attr: Any, weights: Any, grad_out: Any, grad_edge_out: Any, grad_weights: Any, grad_query: Any,
     grad_logits: Any, grad_edge_query: Any, grad_edge_attr: Any, scale: float,
     heads: Any, size: Any, width: Any, features: Any, edge_width: Any,
@@ -113,8 +117,8 @@ def _backward_by_target(
                 grad = sum_runs(upstream * load(value, neighbor[np.uint64(slot)], column, width), heads)
                 if edge_attr is not None:
                     grad += sum_runs(edge_upstream * tile(load(edge_attr, edge, 0, features), heads), heads)
-                if len(keep):
-                    grad *= load(keep, edge, head, heads)
+                if len(dropout):
+                    grad *= load(dropout, edge, head, heads)
                 if len(grad_weights):
                     grad += load(grad_weights, edge, head, heads)
                 store(grad_logits, edge, head, grad)
@@ -131,8 +135,8 @@ def _backward_by_target(
                 if edge_attr is not None:
                     edge_total += repeat(grad, features) * tile(load(edge_attr, edge, 0, features), heads)
                     if len(grad_edge_attr):
-                        if len(keep):
-                            weight *= load(keep, edge, head, heads)
+                        if len(dropout):
+                            weight *= load(dropout, edge, head, heads)
                         by_head = repeat(grad, features) * edge_q + repeat(weight, features) * edge_upstream
                         so_far = load(grad_edge_attr, edge, 0, features) if head else full(weights, features, 0)
                         store(grad_edge_attr, edge, 0, so_far + sum_tiles(by_head, features))
@@ -143,7 +147,7 @@ def _backward_by_target(
 
 @Kernel
 def _backward_by_source(
-    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, keep: Any, weights: Any, grad_out: Any,
+    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, dropout: Any, weights: Any, grad_out: Any,
     grad_logits: Any, grad_key: Any, grad_value: Any, scale: float, heads: Any, size: Any, width: Any,
 ) -> None:  # fmt: skip
     last_slot = len(neighbor) - 1
@@ -160,8 +164,8 @@ def _backward_by_source(
                 prefetch(grad_logits, edge_id[np.uint64(ahead)], head, heads)
                 edge, target = edge_id[np.uint64(slot)], neighbor[np.uint64(slot)]
                 weight = load(weights, edge, head, heads)
-                if len(keep):
-                    weight *= load(keep, edge, head, heads)
+                if len(dropout):
+                    weight *= load(dropout, edge, head, heads)
                 key_total += repeat(load(grad_logits, edge, head, heads), size) * load(query, target, column, width)
                 value_total += repeat(weight, size) * load(grad_out, target, column, width)
             store(grad_key, row, column, key_total * scale)
@@ -182,45 +186,48 @@ def _shape_constants(num_heads: int, size: int, features: int) -> tuple[Const, .
     return tuple(map(Const, (heads, size, heads * size, features, heads * features, pack, pack * heads)))
 
 
-def _launch(kernel: Kernel, adjacency: Adjacency, channels: int, *arguments: Any) -> None:
-    rows = adjacency.ptr.shape[0] - 1
-    tasks = threads.count_tasks((adjacency.neighbor.shape[0] + rows) * channels, _LEAST_WORK, _USUAL_WORK)
+def _launch(kernel: Kernel, adjacency: Sequence[Tensor], channels: int, *arguments: object) -> None:
+    rows = adjacency[0].shape[0] - 1
+    tasks = threads.count_tasks((adjacency[1].shape[0] + rows) * channels, _LEAST_WORK, _USUAL_WORK)
     kernel.parallel(rows, rows // tasks + 1, *adjacency, *arguments)
 
 
-def forward(
-    by_target: Adjacency, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keep: Tensor | None,
-    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor | None, weights: Tensor | None,
-    scale: float,
-) -> None:  # fmt: skip
-    """Fill `out`, and `edge_out` and `weights` unless they are absent or empty."""
-    _, heads, size = query.shape
-    precise = torch.float64 if query.dtype is torch.float64 else torch.float32
+def allocate(operands: GraphAttention) -> Results:
+    return operands.allocate(with_weights=operands.need_weights or operands.trains)
+
+
+def forward(operands: GraphAttention, results: Results) -> None:
+    query, key, value, bias, edge_query, edge_attr, dropout = operands[:7]
+    (out, edge_out, weights), (_, heads, size), precise = results, query.shape, precise_dtype(query)
     shares = np.empty((0, heads), f"f{precise.itemsize}") if weights is None else weights.numpy(force=True)
-    _launch(
-        _forward, by_target, heads * size, as_rows(query), as_rows(key), as_rows(value), _per_edge(bias, shares),
-        _per_edge(keep, shares), as_rows(edge_query), as_rows(edge_attr), as_rows(out),
-        None if edge_attr is None else as_rows(edge_out), shares, scale, torch.finfo(precise).min,
-        *_shape_constants(heads, size, 1 if edge_attr is None else edge_attr.shape[1]),
-    )  # fmt: skip
+    inputs = *map(as_rows, (query, key, value)), _per_edge(bias, shares), _per_edge(dropout, shares)
+    rest = *map(as_rows, (edge_query, edge_attr, out, edge_out)), shares, operands.scale, torch.finfo(precise).min
+    constants = _shape_constants(heads, size, 1 if edge_attr is None else edge_attr.shape[1])
+    _launch(_forward, operands.by_target, heads * size, *inputs, *rest, *constants)
 
 
-def backward(
-    by_target: Adjacency, by_source: Adjacency, query: Tensor, key: Tensor, value: Tensor,
-    edge_query: Tensor | None, edge_attr: Tensor | None, keep: Tensor | None, weights: Tensor, grad_out: Tensor,
-    grad_edge_out: Tensor | None, grad_weights: Tensor | None, grads: list[Tensor], scale: float,
-) -> None:  # fmt: skip
-    """Fill `grads`: those of query, key, value, logits, `edge_query` and, unless it is empty, `edge_attr`."""
-    grad_query, grad_key, grad_value, grad_logits, grad_edge_query, grad_edge_attr = map(as_rows, grads)
-    constants = _shape_constants(*query.shape[1:], 1 if edge_attr is None else edge_attr.shape[1])[:5]
-    channels, shares = query.shape[1] * query.shape[2], weights.numpy(force=True)
-    factors, upstream = _per_edge(keep, shares), as_rows(grad_out)
+def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
+    query, key, value, _, edge_query, edge_attr, dropout = operands[:7]
+    (weights,), (grad_out, grad_edge_out, grad_weights), (count, heads, size) = saved, grad_results, query.shape
+    features = 0 if edge_attr is None else edge_attr.shape[1]
+    if edge_query is not None and grad_edge_out is None:
+        grad_edge_out = torch.zeros_like(edge_query)
+    grads = {
+        "query": empty(query.shape, query),
+        "bias": empty(weights.shape, weights),
+        "edge_query": empty((count, heads, features), query),
+        "edge_attr": empty((len(weights) if "edge_attr" in wanted else 0, features), weights),
+        "key": empty(key.shape, key),
+        "value": empty(value.shape, value),
+    }
+    *of_targets, grad_key, grad_value = map(as_rows, grads.values())
+    constants, shares = _shape_constants(heads, size, max(features, 1))[:5], weights.contiguous().numpy(force=True)
+    factors, upstream = _per_edge(dropout, shares), as_rows(torch.zeros_like(query) if grad_out is None else grad_out)
+    inputs = as_rows(key), as_rows(value), factors, as_rows(edge_query), as_rows(edge_attr), shares
+    given = upstream, as_rows(grad_edge_out), _per_edge(grad_weights, shares)
     _launch(
-        _backward_by_target, by_target, channels, as_rows(key), as_rows(value), factors, as_rows(edge_query),
-        as_rows(edge_attr), shares, upstream, as_rows(grad_edge_out), _per_edge(grad_weights, shares), grad_query,
-        grad_logits, grad_edge_query, grad_edge_attr, scale, *constants,
-    )  # fmt: skip
-    _launch(
-        _backward_by_source, by_source, channels, as_rows(query), factors, shares, upstream, grad_logits, grad_key,
-        grad_value, scale, *constants[:3],
-    )  # fmt: skip
+        _backward_by_target, operands.by_target, heads * size, *inputs, *given, *of_targets, operands.scale, *constants
+    )
+    arrays = as_rows(query), factors, shares, upstream, of_targets[1], grad_key, grad_value
+    _launch(_backward_by_source, operands.by_source, heads * size, *arrays, operands.scale, *constants[:3])
+    return grads

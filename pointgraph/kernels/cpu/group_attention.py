@@ -4,39 +4,27 @@ A tile of queries lies across the vector lanes while blocks of keys stream past,
 reduction across lanes. Each output has one writer and a fixed order of summation.
 """
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pointgraph.clouds import Layout
-from pointgraph.kernels import dropout_scale
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
-from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, as_rows, helper, routine
+from pointgraph.kernels.cpu.runtime.jit import DTYPES, Const, Kernel, as_rows, helper, routine
 from pointgraph.kernels.cpu.runtime.simd import exp, full, load, store, sum_runs, uniform, where
+from pointgraph.kernels.memory import empty, unexpanded
+from pointgraph.kernels.operands import Gradients, GroupAttention, Results, dropout_scale, precise_dtype
 
+__all__ = ["DTYPES", "allocate", "backward", "forward"]
+SAVED = 0, 1
+allocate = GroupAttention.allocate
+_MASK_GRADIENT_CELLS = 2**22  # Worked out at a time, before they are summed to the mask's own shape.
 _KEY_BLOCK = 64
 _QUERIES_PER_ITEM = 512
 _LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
-
-
-class Operands(NamedTuple):
-    """The tensors of one call, all of which backward needs."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    key_bias: Tensor
-    """`(S,)`, or empty for none."""
-    mask: Tensor | None
-    """`(B, h, T, S)` in the padded layout."""
-    query_seeds: Tensor | None
-    """`(N, h)` for `dropout`, like `key_seeds`."""
-    key_seeds: Tensor | None
-    out: Tensor
-    statistics: Tensor
-    """`(N, 2 h)`: each softmax's largest logit and reciprocal sum."""
 
 
 @routine
@@ -84,7 +72,7 @@ def _gather_seeds(seeds: Any, order: Any, first: Any, count: Any, head: Any, scr
 
 @helper
 def _dropout_factors(query_seeds: Any, key_seed: Any, p: Any, kept_scale: Any, zeros: Any) -> Any:
-    """The same pairs as `dropout.survivors` drops."""
+    """The same pairs as `seeded_dropout` drops."""
     return where(uniform(query_seeds, key_seed, zeros) < np.float32(p), 0, zeros + kept_scale)
 
 
@@ -182,8 +170,8 @@ def _forward(
 def _backward(
     task: int, _: int, items: Any, cuts: Any, query_ptr: Any, query_order: Any, key_ptr: Any, key_order: Any,
     query: Any, key: Any, value: Any, bias: Any, mask: Any, query_seeds: Any, key_seeds: Any, out: Any, statistics: Any,
-    grad_out: Any, grad_query: Any, grad_key: Any, grad_value: Any, scale: float, dropout_p: float,
-    kept_scale: float, size: Any, padded: Any, piece: Any,
+    grad_out: Any, grad_query: Any, grad_key: Any, grad_value: Any, grad_bias: Any, grad_mask: Any,
+    scale: float, dropout_p: float,    kept_scale: float, size: Any, padded: Any, piece: Any,
 ) -> None:  # fmt: skip
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
@@ -234,6 +222,11 @@ def _backward(
                         kept, grad = kept * factor, grad * factor
                     store(weights, j, 0, kept)
                     store(grads, j, 0, weight * (grad - mean))
+                if grad_mask is not None:
+                    transpose(grads, count, used, grad_mask[group, head, first - query_ptr[group] :, block:])
+                if grad_bias is not None:
+                    for j in range(count):
+                        grad_bias[_row(key_order, first_key + block + j), head] += grads[j, :used].sum()
                 multiply(zeros, keys[block:].T, size, count, grads, 0, grad_tile, True)
                 for channel in range(0, size, piece):
                     multiply(piece_zeros, weights, count, used, upstream, channel, grad_values[block:], True)
@@ -247,15 +240,26 @@ def _backward(
             store(grad_value, row, column, load(grad_values, j, 0, size))
 
 
-def _launch(
-    kernel: Kernel, span: int, queries: Layout, keys: Layout, shape: torch.Size, *arguments: Any
-) -> None:  # fmt: skip
-    num_queries, heads, size = shape
-    most = (len(queries.ptr) + num_queries // span) * heads
+def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: object) -> None:
+    (count, heads, size), query_ptr, key_ptr = (
+        operands.query.shape,
+        operands.query_ptr.numpy(),
+        operands.key_ptr.numpy(),
+    )
+    most = (len(query_ptr) + count // span) * heads
     items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
-    tasks = _plan(queries.ptr, keys.ptr, heads, size, span, torch.get_num_threads(), items, cuts)
-    query_order, key_order = (cuts[:0] if side.order is None else side.order for side in (queries, keys))
-    kernel.parallel(tasks, 1, items, cuts, queries.ptr, query_order, keys.ptr, key_order, *arguments)
+    tasks = _plan(query_ptr, key_ptr, heads, size, span, torch.get_num_threads(), items, cuts)
+    query_order, key_order = (
+        cuts[:0] if order is None else order for order in (operands.query_order, operands.key_order)
+    )
+    precise, key_bias, mask = precise_dtype(operands.query), operands.key_bias, operands.mask
+    bias = np.empty(0, f"f{precise.itemsize}") if key_bias is None else key_bias.to(precise)
+    if mask is not None:
+        rows = unexpanded(mask).to(precise).expand(-1, -1, -1, mask.shape[3])
+        rows = rows if rows.stride(3) == 1 else rows.contiguous()
+        mask = rows.expand(len(query_ptr) - 1, heads, count if rows.shape[2] == 1 else -1, -1)
+    inputs = *map(as_rows, operands[:3]), bias, mask, operands.query_seeds, operands.key_seeds
+    kernel.parallel(tasks, 1, items, cuts, query_ptr, query_order, key_ptr, key_order, *inputs, *arguments)
 
 
 def _widths(size: int) -> tuple[Const, Const, Const]:
@@ -264,24 +268,31 @@ def _widths(size: int) -> tuple[Const, Const, Const]:
     return Const(size), Const(-(-size // piece) * piece), Const(piece)
 
 
-def _arguments(operands: Operands) -> tuple[Any, ...]:
-    query, key, value, key_bias, mask, query_seeds, key_seeds, out, statistics = operands
-    mask = mask if mask is None or mask.stride(3) == 1 else mask.contiguous()
-    return *map(as_rows, (query, key, value)), key_bias, mask, query_seeds, key_seeds, as_rows(out), statistics
+def forward(operands: GroupAttention, results: Results) -> None:
+    numbers = operands.scale, operands.dropout_p, dropout_scale(operands.dropout_p)
+    lowest, widths = torch.finfo(precise_dtype(operands.query)).min, _widths(operands.query.shape[2])[:2]
+    _launch(_forward, _QUERIES_PER_ITEM, operands, *map(as_rows, results), *numbers, lowest, *widths)
 
 
-def forward(queries: Layout, keys: Layout, operands: Operands, scale: float, dropout_p: float) -> None:
-    """Fill the operands' `out` and `statistics`."""
-    shape, lowest = operands.query.shape, torch.finfo(operands.statistics.dtype).min
-    arguments = *_arguments(operands), scale, dropout_p, dropout_scale(dropout_p), lowest, *_widths(shape[2])[:2]
-    _launch(_forward, _QUERIES_PER_ITEM, queries, keys, shape, *arguments)
-
-
-def backward(
-    queries: Layout, keys: Layout, operands: Operands, grad_out: Tensor, grads: list[Tensor], scale: float,
-    dropout_p: float,
-) -> None:  # fmt: skip
-    """Fill `grads`: those of query, key and value. One item takes all of a group's queries, so it owns the keys."""
-    shape = operands.query.shape
-    arguments = *_arguments(operands), *map(as_rows, (grad_out, *grads)), scale, dropout_p, dropout_scale(dropout_p)
-    _launch(_backward, shape[0] + 1, queries, keys, shape, *arguments, *_widths(shape[2]))
+def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
+    """One item takes all of a group's queries, so it owns the keys."""
+    (count, heads, size), mask, statistics = operands.query.shape, operands.mask, saved[1]
+    grads = {name: empty(tensor.shape, tensor) for name, tensor in zip(operands._fields, operands[:3], strict=False)}
+    grad_bias = statistics.new_zeros(len(operands.key), heads) if "key_bias" in wanted else None
+    arrays = *map(as_rows, (*saved, grad_results[0], *grads.values())), grad_bias
+    numbers = operands.scale, operands.dropout_p, dropout_scale(operands.dropout_p), *_widths(size)
+    if mask is None or "mask" not in wanted:
+        _launch(_backward, count + 1, operands, *arrays, None, *numbers)
+    else:
+        grads["mask"], groups = statistics.new_zeros(mask.shape), len(operands.query_ptr) - 1
+        shape = heads, int(operands.query_ptr.diff().max()) if groups else 0, mask.shape[3]
+        step = _MASK_GRADIENT_CELLS // max(math.prod(shape), 1) + 1
+        for first in range(0, groups, step):
+            bounds, own = slice(first, first + step + 1), slice(first, first + step) if len(mask) > 1 else slice(None)
+            part = operands._replace(
+                query_ptr=operands.query_ptr[bounds], key_ptr=operands.key_ptr[bounds], mask=mask[own]
+            )
+            cells = statistics.new_zeros(len(part.query_ptr) - 1, *shape)
+            _launch(_backward, count + 1, part, *arrays, cells, *numbers)
+            grads["mask"][own] += cells.sum_to_size(mask[own].shape)
+    return grads if grad_bias is None else grads | {"key_bias": grad_bias.sum(1)}

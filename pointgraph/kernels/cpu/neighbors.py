@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
 from pointgraph.kernels.cpu.runtime.simd import bits, full, load, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
 from pointgraph.kernels.memory import empty
+from pointgraph.kernels.operands import Layout
 
 NEEDS_CURVE_ORDER = False
+MAX_NEIGHBORS = 2**31
 _LANES = 16
 _LEAVES_PER_TASK = 64
 
@@ -169,7 +170,7 @@ class Search:
         table = np.empty(offsets[-1], np.int32)
         counts = self._run(offsets, table)
         ends = np.cumsum(counts + loop)
-        edge_index = empty((2, int(ends[-1])), torch.int64)
+        edge_index = empty((2, int(ends[-1])), capacity, torch.int64)
         sides = edge_index[query_side], edge_index[1 - query_side]
         _write_edges.parallel(self._num_queries, 8192, offsets, table, counts, ends, loop, *sides)
         return edge_index

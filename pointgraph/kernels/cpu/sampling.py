@@ -10,12 +10,12 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
 from pointgraph.kernels.cpu.runtime.simd import bits, full, largest, load, squared, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
 from pointgraph.kernels.memory import empty
+from pointgraph.kernels.operands import Layout
 
 _LEAF_SIZE = 32
 _POINTS_PER_TASK = 8192
@@ -105,9 +105,10 @@ def farthest_points(points: Tensor, layout: Layout, first_rows: Tensor, counts: 
     clouds, nodes = len(counts), len(forest.boxes)
     out_ptr = np.concatenate([[0], np.cumsum(counts.numpy(force=True))])
     out = np.empty(out_ptr[-1], np.int64)
+    leaves = empty((nodes // 2, (points.shape[1] + 1) * _LEAF_SIZE), torch.from_numpy(forest.points))
     _sample.parallel(
         clouds, 1 + clouds * _POINTS_PER_TASK // len(points), *forest, first_rows, out_ptr,
-        empty((nodes // 2, (points.shape[1] + 1) * _LEAF_SIZE), torch.float64), np.full(nodes, np.inf),
+        leaves, np.full(nodes, np.inf),
         np.empty(nodes, np.int64), out, tree.specialised(points.shape[1]),
     )  # fmt: skip
     return torch.from_numpy(out)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pointgraph.clouds import Layout
 from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, helper
+from pointgraph.kernels.operands import Layout
 
 MAX_DEPTH = 64
 _SUBTREE_POINTS = 8192  # Larger nodes split one level at a time, so that all threads get work.

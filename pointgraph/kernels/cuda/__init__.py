@@ -1,5 +1,1 @@
 """Triton kernels."""
-
-from pointgraph.kernels.lazy import submodules
-
-__getattr__ = submodules(__name__)

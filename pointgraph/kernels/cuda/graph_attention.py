@@ -5,16 +5,18 @@ A program takes a few consecutive (row, head) pairs and walks their edges in blo
 over loaded bounds use `while`, which Triton's interpreter also runs.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointgraph.kernels import Adjacency
 from pointgraph.kernels.cuda import launch
+from pointgraph.kernels.operands import Gradients, GraphAttention, Results
 
+DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+SAVED = (2,)
 _TILE_ELEMENTS = 2048  # Sixteen for each thread of four warps.
 _EDGES_PER_STEP = 4
 
@@ -211,12 +213,14 @@ def _packed(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _run(kernel: Any, adjacency: Adjacency, query: Tensor, edge_attr: Tensor | None, *arguments: Any) -> None:
+def _run(
+    kernel: triton.JITFunction, adjacency: Sequence[Tensor], query: Tensor, edge_attr: Tensor | None, *arguments: object
+) -> None:
     _, heads, size = query.shape
     features = 1 if edge_attr is None else edge_attr.shape[1]
     block, feature_block = triton.next_power_of_2(size), triton.next_power_of_2(features)
     pairs = min(max(_TILE_ELEMENTS // _EDGES_PER_STEP // max(block, feature_block), 1), 128)
-    rows = len(adjacency.ptr) - 1
+    rows = len(adjacency[0]) - 1
     launch.launch(
         kernel, triton.cdiv(rows * (1 if kernel is _backward_by_edge else heads), pairs), *adjacency, rows, *arguments,
         HEADS=heads, SIZE=size, BLOCK=block, FEATURES=features, FEATURE_BLOCK=feature_block, PAIRS=pairs,
@@ -224,37 +228,41 @@ def _run(kernel: Any, adjacency: Adjacency, query: Tensor, edge_attr: Tensor | N
     )  # fmt: skip
 
 
-def forward(
-    by_target: Adjacency, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, keep: Tensor | None,
-    edge_query: Tensor | None, edge_attr: Tensor | None, out: Tensor, edge_out: Tensor | None, weights: Tensor | None,
-    scale: float,
-) -> None:  # fmt: skip
-    """Fill `out`, and `edge_out` and `weights` unless they are absent or empty."""
-    _run(
-        _forward, by_target, query, edge_attr, *_strided(query), *_strided(key), *_strided(value),
-        *_packed(bias, keep, edge_query, edge_attr), out, out if edge_out is None else edge_out,
-        weights if weights is not None and len(weights) else None, scale,
-    )  # fmt: skip
+def allocate(operands: GraphAttention) -> Results:
+    return operands.allocate(with_weights=operands.need_weights or operands.trains)
 
 
-def backward(
-    by_target: Adjacency, by_source: Adjacency, query: Tensor, key: Tensor, value: Tensor, edge_query: Tensor | None,
-    edge_attr: Tensor | None, keep: Tensor | None, weights: Tensor, grad_out: Tensor, grad_edge_out: Tensor | None,
-    grad_weights: Tensor | None, grads: list[Tensor], scale: float,
-) -> None:  # fmt: skip
-    """Fill `grads`: those of query, key, value, logits, `edge_query` and, unless it is empty, `edge_attr`."""
-    grad_query, grad_key, grad_value, grad_logits, grad_edge_query, grad_edge_attr = grads
-    keep, upstream, grad_edge_out = _packed(keep, grad_out, grad_edge_out)
+def forward(operands: GraphAttention, results: Results) -> None:
+    query, key, value, bias, edge_query, edge_attr, keep = operands[:7]
+    inputs = *_strided(query), *_strided(key), *_strided(value), *_packed(bias, keep, edge_query, edge_attr)
+    _run(_forward, operands.by_target, query, edge_attr, *inputs, *results, operands.scale)
+
+
+def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
+    query, key, value, _, edge_query, edge_attr, keep = operands[:7]
+    keep, weights, upstream, grad_edge_out, grad_weights = _packed(keep, *saved, *grad_results)
+    upstream = query.new_zeros(query.shape) if upstream is None else upstream
+    if edge_query is not None and grad_edge_out is None:
+        grad_edge_out = edge_query.new_zeros(edge_query.shape)
+    likes = {"query": query, "bias": weights, "edge_query": edge_query, "key": key, "value": value}
+    grads = {name: None if like is None else like.new_empty(like.shape) for name, like in likes.items()}
+    grad_query, grad_logits, grad_edge_query, grad_key, grad_value = grads.values()
+    inputs = *_strided(key), *_strided(value), keep, *_packed(edge_attr), weights, upstream, grad_edge_out, grad_weights
     _run(
-        _backward_by_target, by_target, query, edge_attr, *_strided(key), *_strided(value), keep, *_packed(edge_attr),
-        weights, upstream, grad_edge_out, *_packed(grad_weights), grad_query, grad_logits, grad_edge_query, scale,
-    )  # fmt: skip
-    _run(
-        _backward_by_source, by_source, query, None, *_strided(query), keep, weights, upstream, grad_logits, grad_key,
-        grad_value, scale,
-    )  # fmt: skip
-    if len(grad_edge_attr):
-        _run(
-            _backward_by_edge, by_target, query, edge_attr, keep, *_packed(edge_query), weights, grad_edge_out,
-            grad_logits, grad_edge_attr, scale,
-        )  # fmt: skip
+        _backward_by_target,
+        operands.by_target,
+        query,
+        edge_attr,
+        *inputs,
+        grad_query,
+        grad_logits,
+        grad_edge_query,
+        operands.scale,
+    )
+    inputs = *_strided(query), keep, weights, upstream, grad_logits, grad_key, grad_value
+    _run(_backward_by_source, operands.by_source, query, None, *inputs, operands.scale)
+    if "edge_attr" in wanted and edge_attr is not None:
+        grads["edge_attr"] = edge_attr.new_empty(edge_attr.shape)
+        inputs = keep, *_packed(edge_query), weights, grad_edge_out, grad_logits, grads["edge_attr"]
+        _run(_backward_by_edge, operands.by_target, query, edge_attr, *inputs, operands.scale)
+    return grads

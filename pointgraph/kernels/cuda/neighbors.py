@@ -12,12 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointgraph.clouds import Layout
-from pointgraph.kernels import cpu
 from pointgraph.kernels.cuda import launch
+from pointgraph.kernels.operands import Layout
 
 NEEDS_CURVE_ORDER = True
-_MAX_RANKS = 256  # A program keeps its queries' neighbours in registers.
+MAX_NEIGHBORS = 256  # A program keeps its queries' neighbours in registers.
 _RUN = 32
 RUN = tl.constexpr(_RUN)
 NO_ROW = tl.constexpr(2**31 - 1)
@@ -239,8 +238,6 @@ class Search:
     def edges(self, capacity: Tensor, loop: bool, query_side: int) -> Tensor:
         """Up to `capacity[q]` nearest points for each query `q`, after itself if `loop`."""
         most = int(capacity.max())
-        if most > _MAX_RANKS:
-            return cpu.neighbors.Search(*self._given).edges(capacity, loop, query_side)
         table = self._run(capacity, triton.next_power_of_2(max(most, 2)), counting=False)[:, :most]
         if loop:
             table = torch.cat([torch.arange(len(table), device=table.device)[:, None], table], dim=1)

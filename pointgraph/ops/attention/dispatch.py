@@ -1,11 +1,12 @@
-"""Choosing a back end. Each is a module with `refusal(request)` and `run(request)`."""
+"""Choosing a back end. Each is a module whose `run(request)` gives the result, or the reason why it cannot."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
+from pointgraph import settings
 from pointgraph.modes import autocast_dtype
 from pointgraph.ops.attention import fused_graph, fused_groups, padded, scatter, varlen
 from pointgraph.ops.attention.request import Request, Result
@@ -16,13 +17,6 @@ from pointgraph.patterns.groups import Groups
 _BY_NAME = {"padded": (padded,), "fused": (fused_groups, varlen, fused_graph), "scatter": (scatter,)}
 _FOR_GRAPHS = (fused_graph, scatter)
 _FOR_GROUPS = (fused_groups, varlen, padded)
-
-
-class _Forced(threading.local):
-    name: str | None = None
-
-
-_forced = _Forced()
 
 
 @contextmanager
@@ -36,11 +30,8 @@ def attention_backend(name: str) -> Iterator[None]:
     """
     if name not in _BY_NAME:
         raise ValueError(f"unknown attention backend {name!r}; choose one of {tuple(_BY_NAME)}")
-    previous, _forced.name = _forced.name, name
-    try:
+    with settings.use(settings.current()._replace(attention_backend=name)):
         yield
-    finally:
-        _forced.name = previous
 
 
 def attend(request: Request) -> Result:
@@ -48,18 +39,34 @@ def attend(request: Request) -> Result:
     if autocast_dtype(request.query) is not None:
         with torch.autocast(request.query.device.type, enabled=False):  # Back ends choose their own precision.
             return attend(request)
-    pattern, forced = request.pattern, _forced.name
+    pattern, forced = request.pattern, settings.current().attention_backend
     if isinstance(pattern, Graph) and request.key_bias is not None:
         by_edge = request.key_bias.to(request.precise_dtype)[pattern.edge_index[0], None]
         bias = by_edge.expand(-1, request.query.shape[1]) if request.bias is None else request.bias + by_edge
         request = request._replace(bias=bias, key_bias=None)
+    if isinstance(pattern, Groups) and pattern.mask is not None and pattern.mask.shape[3] == 1:
+        return _mask_queries(request, pattern, pattern.mask)
     candidates = _BY_NAME[forced] if forced else _FOR_GRAPHS if isinstance(pattern, Graph) else _FOR_GROUPS
     for backend in candidates:
-        if (reason := backend.refusal(request)) is None:
-            return backend.run(request)
+        if not isinstance(answer := backend.run(request), str):
+            return answer
     if isinstance(pattern, Groups):
         return _attend_as_graph(request, pattern)
-    raise ValueError(f"the {forced!r} attention backend cannot serve this call: {reason}")
+    raise ValueError(f"the {forced!r} attention backend cannot serve this call: {answer}")
+
+
+def _mask_queries(request: Request, groups: Groups, mask: Tensor) -> Result:
+    """A mask that is the same for all keys can only shut queries out, so no back end has to write it out."""
+    queries = groups.queries
+    out, _, weights = attend(request._replace(pattern=Groups(queries, groups.keys)))
+    shut = mask == -torch.inf
+    factors = mask.masked_fill(shut, 0) * 0 + 1  # Ones that carry the mask's NaN, and its gradient of zero.
+    if weights is not None:
+        weights = (weights * factors.to(weights.dtype)).masked_fill(shut, 0)
+    shape, rows = (queries.count, -1, queries.longest, 1), (queries.batch, slice(None), queries.ranks)
+    return Result(
+        (out * factors.expand(shape)[rows].to(out.dtype)).masked_fill(shut.expand(shape)[rows], 0), None, weights
+    )
 
 
 @torch.compiler.disable

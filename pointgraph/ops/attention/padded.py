@@ -18,17 +18,17 @@ MAX_BATCH_ROWS = 65_535
 _BATCH_LIMITS = {"cuda": MAX_BATCH_ROWS}
 
 
-def refusal(request: Request) -> str | None:
-    """Why this back end cannot serve `request`, if it cannot."""
-    return None if request.edge_attr is None else "a dense mask cannot carry edge features"
+def run(request: Request) -> Result | str:
+    return attend(request) if request.edge_attr is None else "a dense mask cannot carry edge features"
 
 
-def run(request: Request) -> Result:
+def attend(request: Request) -> Result:
+    """Serve any request without edge features."""
     pattern = request.pattern
     if isinstance(pattern, Graph):
         return _attend_graph(request, pattern)
     assert isinstance(pattern, Groups)
-    if request.need_weights:
+    if request.need_weights or request.on_weights is not None:
         _check_size("the attention weights", request, pattern)
     if pattern.queries.shape is None or pattern.keys.shape is None:
         return _attend_ragged(request, pattern)
@@ -54,13 +54,14 @@ def _attend_batch(
         key_bias = key_bias[:, None, None]
         mask = key_bias if mask is None else torch.where(key_bias == -torch.inf, key_bias, mask + key_bias)
     weights = None
-    if request.need_weights or 0 in (query.shape[0], query.shape[2], key.shape[2]):
+    if request.need_weights or request.on_weights is not None or 0 in (query.shape[0], query.shape[2], key.shape[2]):
         precise = request.precise_dtype
         logits = (query.to(precise) * request.scale) @ key.to(precise).mT
         logits = logits if mask is None else logits + mask.to(precise)
         shut = (logits == -torch.inf).all(-1, keepdim=True)
         weights = logits.masked_fill(shut, 0).softmax(-1).masked_fill(shut, 0)
-        out = (dropout(weights, request.dropout_p) @ value.to(precise)).to(query.dtype)
+        kept = dropout(weights, request.dropout_p) if request.on_weights is None else request.on_weights(weights)
+        out = (kept @ value.to(precise)).to(query.dtype)
     else:
         out = _fused_attention(request, query, key, value, mask)
     return out.transpose(1, 2).flatten(0, 1), weights
@@ -137,5 +138,5 @@ def _attend_graph(request: Request, graph: Graph) -> Result:
         bias = request.query.new_zeros((graph.num_edges, 1), dtype=request.precise_dtype)
     shares, mask = segment_softmax(bias, (cloud * rows + row) * columns + column, count * rows * columns)
     mask = mask.view(count, rows, columns, bias.shape[1]).permute(0, 3, 1, 2)
-    out, _, weights = run(request._replace(pattern=Groups(queries, keys, mask), bias=None))
+    out, _, weights = attend(request._replace(pattern=Groups(queries, keys, mask), bias=None))
     return Result(out, None, None if weights is None else weights[cloud, :, row, column] * shares)

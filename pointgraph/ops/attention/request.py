@@ -1,11 +1,17 @@
 """What a back end is asked, and what it answers."""
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pointgraph.kernels.operands import precise_dtype
 from pointgraph.patterns import Pattern
+
+MAX_HEAD_SIZE = 1024
+"""Kernels unroll a head, so compile time grows with it. Edge features have the same limit."""
 
 
 class Request(NamedTuple):
@@ -26,11 +32,30 @@ class Request(NamedTuple):
     edge_attr: Tensor | None = None
     """`(E, F)`."""
     need_weights: bool = False
+    on_weights: Callable[[Tensor], Tensor] | None = None
+    """The caller's own code, in place of dropout."""
 
     @property
     def precise_dtype(self) -> torch.dtype:
         """The type of logits and weights."""
-        return torch.promote_types(self.query.dtype, torch.float32)
+        return precise_dtype(self.query)
+
+    def widened(self) -> "Request":
+        """The same in float32, for a kernel that cannot read its type."""
+        request = self._replace(query=self.query.float(), key=self.key.float(), value=self.value.float())
+        if self.edge_query is None or self.edge_attr is None:
+            return request
+        return request._replace(edge_query=self.edge_query.float(), edge_attr=self.edge_attr.float())
+
+    def kernel_refusal(self, kernel: ModuleType | None) -> str | None:
+        """What stops `kernel`, if it exists, from serving."""
+        if kernel is None:
+            return f"kernels are disabled, missing for {self.query.device.type}, or barred by export or torch.func"
+        if self.value.shape[2] != self.query.shape[2] or self.on_weights is not None:
+            return "values and keys differ in size, or `attn_drop` has to be called"
+        if max(self.query.shape[2], 0 if self.edge_attr is None else self.edge_attr.shape[1]) > MAX_HEAD_SIZE:
+            return f"heads and edge features are limited to {MAX_HEAD_SIZE} channels"
+        return None
 
 
 class Result(NamedTuple):

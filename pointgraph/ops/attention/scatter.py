@@ -1,23 +1,21 @@
 """Graph attention in plain tensor operations: any device, any derivative, and exportable."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
+from pointgraph.kernels.operands import GraphAttention
 from pointgraph.ops.attention.request import Request, Result, dropout_factors
 from pointgraph.patterns import Graph
 
 
-def refusal(request: Request) -> str | None:
-    """Why this back end cannot serve `request`, if it cannot."""
-    return None if isinstance(request.pattern, Graph) else "it takes graphs"
-
-
-def run(request: Request) -> Result:
-    assert isinstance(request.pattern, Graph)
-    keep = dropout_factors(request, request.pattern.num_edges)
-    tensors = request.query, request.key, request.value, request.bias, request.edge_query, request.edge_attr
-    return attend(*tensors, keep, request.pattern.edge_index, request.scale)
+def run(request: Request) -> Result | str:
+    if not isinstance(graph := request.pattern, Graph):
+        return "it takes graphs"
+    factors = dropout_factors(request, graph.num_edges)
+    return attend(request, graph.edge_index, request.on_weights if factors is None else factors.mul)
 
 
 def segment_softmax(logits: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -35,17 +33,18 @@ def segment_softmax(logits: Tensor, index: Tensor, count: int) -> tuple[Tensor, 
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, edge_query: Tensor | None, edge_attr: Tensor | None,
-    keep: Tensor | None, edge_index: Tensor, scale: float,
-) -> Result:  # fmt: skip
-    """The definition that the fused kernels follow."""
+    given: Request | GraphAttention, edge_index: Tensor, on_weights: Callable[[Tensor], Tensor] | None
+) -> Result:
+    """The definition that the kernels follow."""
+    query, key, value, bias = given.query, given.key, given.value, given.bias
+    edge_query, edge_attr, scale = given.edge_query, given.edge_attr, given.scale
     source, target, count = edge_index[0], edge_index[1], query.shape[0]
     precise = torch.promote_types(query.dtype, torch.float32)
     logits = (query.to(precise).index_select(0, target) * key.to(precise).index_select(0, source)).sum(-1)
     if edge_query is not None and edge_attr is not None:
         logits = logits + (edge_query.to(precise).index_select(0, target) * edge_attr[:, None]).sum(-1)
     weights, _ = segment_softmax(logits * scale if bias is None else logits * scale + bias, target, count)
-    kept = (weights if keep is None else weights * keep)[:, :, None]
+    kept = (weights if on_weights is None else on_weights(weights))[:, :, None]
     out = scatter(kept * value.index_select(0, source), target, 0, count).to(query.dtype)
     edge_out = None if edge_attr is None else scatter(kept * edge_attr[:, None], target, 0, count).to(query.dtype)
     return Result(out, edge_out, weights)

@@ -17,12 +17,12 @@ def has_flash_attention(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def refusal(request: Request) -> str | None:
+def _refusal(request: Request) -> str | None:
     """Why this back end cannot serve `request`, if it cannot."""
     groups, size = request.pattern, request.query.shape[2]
     if not isinstance(groups, Groups):
         return "it takes whole clouds and windows"
-    if groups.mask is not None or request.dropout_p or request.need_weights:
+    if groups.mask is not None or request.dropout_p or request.need_weights or request.on_weights is not None:
         return "it takes no dense mask or dropout, and gives no weights"
     if groups.is_dense:
         return "dense input has no padding to save"
@@ -37,8 +37,12 @@ def refusal(request: Request) -> str | None:
     return None
 
 
+def run(request: Request) -> Result | str:
+    return _refusal(request) or _attend(request)
+
+
 @torch.compiler.disable
-def run(request: Request) -> Result:
+def _attend(request: Request) -> Result:
     groups = request.pattern
     assert isinstance(groups, Groups)
     queries, keys = groups.queries.layout, groups.keys.layout

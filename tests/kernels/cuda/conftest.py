@@ -11,4 +11,4 @@ def triton_kernels(device, monkeypatch):
     if device.type != "cuda":
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("needs --device cuda or TRITON_INTERPRET=1")
-        monkeypatch.setitem(kernels._BY_DEVICE, "cpu", kernels.cuda)
+        monkeypatch.setitem(kernels._PACKAGES, "cpu", kernels._PACKAGES["cuda"])

@@ -33,12 +33,12 @@ def built(request, monkeypatch):
         source = triton.compiler.ASTSource(kernel, signature, constants)
         code = triton.compile(source, GPUTarget("cuda", request.param, 32), {"num_warps": num_warps}).asm
         assert code["cubin"] and "atom." not in code["ptx"]
-        names.add(kernel.__name__)
+        names.update({kernel.__name__} - {"_fill"})
         if kernel.__name__ == "_search":
             given["out"].fill_(1)
 
-    monkeypatch.setattr(kernels.cuda.launch, "launch", build)
-    monkeypatch.setitem(kernels._BY_DEVICE, "cpu", kernels.cuda)
+    monkeypatch.setattr("pointgraph.kernels.cuda.launch.launch", build)
+    monkeypatch.setitem(kernels._PACKAGES, "cpu", kernels._PACKAGES["cuda"])
     return names
 
 

@@ -31,12 +31,13 @@ def test_a_large_cloud_opens_few_leaves(device, monkeypatch):
     from pointgraph.kernels.cuda import neighbors
 
     steps = []
-    if device.type == "cpu":  # The interpreter calls helpers through Python, so they can be counted.
-        choose = neighbors._next_box
-        monkeypatch.setattr(neighbors, "_next_box", lambda *arguments: steps.append(1) or choose(*arguments))
+    if device.type != "cpu":
+        pytest.skip("only the interpreter calls helpers through Python, where they can be counted")
+    choose = neighbors._next_box
+    monkeypatch.setattr(neighbors, "_next_box", lambda *arguments: steps.append(1) or choose(*arguments))
     batch = torch.arange(65_000) // 64_000
     x = torch.cat([torch.rand(60_000, 3), torch.full((4000, 3), 0.5), torch.rand(1000, 3)])
     y, batch_y = 0.5 + 0.03 * torch.randn(40, 3), torch.arange(40) // 32
     y[0] = 0.5
     assert pg.knn(x, y, 8, batch, batch_y).equal(nearest(x, y, 8, batch, batch_y))
-    assert len(steps) < 2032 / 10
+    assert 0 < len(steps) < 2032 / 10

@@ -15,8 +15,11 @@ import numpy as np
 import torch
 from llvmlite import binding
 from numba import types
+from numba.core.caching import FunctionCache
 
+from pointgraph.checks import warn_once
 from pointgraph.kernels.cpu.runtime import threads
+from pointgraph.kernels.memory import in_memory
 
 # No flag may assume that values are finite: -inf is how masks shut pairs out, and NaN must stay visible.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -28,7 +31,10 @@ _BUILD = hashlib.sha1(
     + torch.backends.cpu.get_cpu_capability().encode()
 ).hexdigest()
 
-_PLAIN_TYPES = frozenset([int, float, bool, type(None)])
+DTYPES = torch.float32, torch.float64, torch.bfloat16
+"""The floating-point types that kernels read. Numba has no float16."""
+
+_PLAIN_TYPES = frozenset([int, float, bool, tuple, type(None)])
 _TASKS_BETWEEN_SIGNALS = 64  # For each thread. Ctrl-C is noticed only in Python.
 
 
@@ -51,8 +57,9 @@ class Const(int):
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    # NumPy has no bfloat16; `simd` reads and writes its bits as uint16.
-    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+    if tensor.dtype is torch.bfloat16:  # NumPy has none; `simd` reads and writes its bits as uint16.
+        return in_memory(tensor).view(torch.uint16).numpy(force=True)
+    return tensor.numpy(force=True)
 
 
 def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
@@ -82,6 +89,29 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+class _Cache(FunctionCache):
+    """Numba's, for which a damaged file or a full disk only costs a compilation."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except Exception as error:  # Unpickling damaged bytes can raise anything.
+            _warn_of_cache(error)
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, code: object) -> None:
+        try:
+            super().save_overload(signature, code)
+        except Exception as error:
+            _warn_of_cache(error)
+
+
+def _warn_of_cache(cause: Exception) -> None:
+    warn_once("cache", "the kernel cache is unusable, so kernels compile afresh; NUMBA_CACHE_DIR moves it", cause)
+
+
 def _compile(original: Any, signature: tuple[Any, ...]) -> Any:
     """A dispatcher, which owns the machine code, for this one signature."""
     # Numba numbers a function's cache files without a lock, so two processes that compile different signatures
@@ -89,8 +119,10 @@ def _compile(original: Any, signature: tuple[Any, ...]) -> Any:
     function = FunctionType(original.__code__, original.__globals__)
     function.__qualname__ += "_" + hashlib.sha1(f"{_BUILD}{signature}".encode()).hexdigest()[:16]
     dispatcher = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # With no writable folder anywhere, each process compiles.
-        dispatcher.enable_caching()
+    try:
+        dispatcher._cache = _Cache(function)
+    except RuntimeError as error:  # There is no writable folder anywhere.
+        _warn_of_cache(error)
     with _gc_paused():
         dispatcher.compile(signature)
     return dispatcher
@@ -114,7 +146,10 @@ class _Code:
 
 
 class Kernel:
-    """Decorator for a Numba entry point. It takes CPU tensors, arrays, numbers, `Const`s and `None`."""
+    """Decorator for a Numba entry point. It takes CPU tensors, arrays, numbers, `Const`s and `None`.
+
+    It also takes tuples, as long as each argument keeps its length and its members' types.
+    """
 
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -145,12 +180,12 @@ class Kernel:
         values = [*arguments]
         key: list[Any] = [*map(type, arguments)]
         for index, kind in enumerate(key):
+            if kind in _PLAIN_TYPES:
+                continue
             if kind is Const:
                 key[index] = values[index]
-            elif kind not in _PLAIN_TYPES and (kind is np.ndarray or issubclass(kind, torch.Tensor)):
-                if kind is not np.ndarray:
-                    values[index] = _as_array(values[index])
-                array = values[index]
+            elif kind is np.ndarray or issubclass(kind, torch.Tensor):
+                array = values[index] = values[index] if kind is np.ndarray else _as_array(values[index])
                 key[index] = array.dtype, array.ndim, array.flags.c_contiguous
         code = self._codes.get(signature := tuple(key))
         return code or self._codes.setdefault(signature, _Code(self._function, tuple(map(_numba_type, values)))), values

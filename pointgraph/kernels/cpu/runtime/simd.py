@@ -6,13 +6,17 @@ They are LLVM vectors, which LLVM cuts into whatever registers the machine has. 
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
+
+Lanes: TypeAlias = np.ndarray
+"""A vector, in a kernel's annotations: its arithmetic reads like an array's."""
 
 _I32 = ir.IntType(32)
 _FUSE = ("contract",)

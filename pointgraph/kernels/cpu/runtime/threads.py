@@ -8,7 +8,6 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,13 +17,24 @@ from numba.core import cgutils
 from numba.core.callconv import Status, errcode_t, excinfo_ptr_t
 from numba.extending import intrinsic
 
-_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+from pointgraph.checks import warn_once
+from pointgraph.kernels import POOL_OWNER
+
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_torch_parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
-_torch_parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Worker, ctypes.c_void_p]
-POOL = ctypes.cast(_torch_parallel_for, ctypes.c_void_p).value
-"""The address that `share_out` takes."""
-_POOL_OWNER = os.getpid()
+_Pool = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Worker, ctypes.c_void_p)
+
+
+def _find_pool() -> int:
+    try:  # Windows finds a loaded library by its name. Elsewhere, a lookup also searches what a library depends on.
+        library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+        return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
+    except (OSError, AttributeError) as error:
+        warn_once("threads", "torch's threads are out of reach, so CPU kernels run on one", error)
+        return 0
+
+
+POOL = _find_pool()
+"""The address of `torch_parallel_for`, which `share_out` takes, or 0."""
 
 _I64 = ir.IntType(64)
 _WORKER_TYPE = ir.FunctionType(ir.VoidType(), [_I64, _I64, cgutils.voidptr_t])
@@ -37,8 +47,8 @@ Item = TypeVar("Item")
 
 
 def available() -> int:
-    """Threads that may be used. A forked child inherits the pool's bookkeeping but not its threads."""
-    return torch.get_num_threads() if os.getpid() == _POOL_OWNER else 1
+    """Threads that may be used."""
+    return torch.get_num_threads() if POOL and os.getpid() == POOL_OWNER else 1
 
 
 def count_tasks(work: int, least: int, usual: int) -> int:
@@ -59,7 +69,7 @@ def map_on_threads(function: Callable[[Item], Any], items: list[Item]) -> list[A
             errors.append(error)
 
     if min(available(), len(items)) > 1:
-        _torch_parallel_for(0, len(items), 1, _Worker(work), None)
+        _Pool(POOL)(0, len(items), 1, _Worker(work), None)
     else:
         work(0, len(items))
     if errors:

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import pointgraph as pg
-from pointgraph.layers import chain
-from pointgraph.ops import compiled_chain, sliced_chain, steps
+from pointgraph.kernels.cpu import projection
+from pointgraph.kernels.cpu import sliced as engine
 from tests import cases, reference
 from tests.reference import DIM, HEADS, close, gradients, randomised, same_with_gradients, saved_bytes
 
@@ -19,12 +19,10 @@ def sliced(monkeypatch):
     """Switch slicing on for tiny inputs, with a ragged last slice."""
 
     def switch_on():
-        monkeypatch.setattr(compiled_chain, "MAX_WIDTH", 0)
-        monkeypatch.setattr(steps, "_ONEDNN_MIN_WORK", 1)
-        monkeypatch.setattr(chain, "_MIN_WORK", 1)
-        monkeypatch.setattr(sliced_chain, "MIN_ROWS", 4)
-        monkeypatch.setattr(sliced_chain, "ROW_STEP", 2)
-        monkeypatch.setattr(sliced_chain, "_ELEMENTS_PER_THREAD", 1)
+        monkeypatch.setattr(projection, "MAX_TILED_WIDTH", 0)
+        monkeypatch.setattr(projection, "MIN_SLICED_WORK", 1)
+        for name, value in {"_ONEDNN_MIN_WORK": 1, "MIN_ROWS": 4, "ROW_STEP": 2, "_ELEMENTS_PER_THREAD": 1}.items():
+            monkeypatch.setattr(engine, name, value)
 
     return switch_on
 

@@ -1,0 +1,44 @@
+"""Linears and MLPs: on our own tiles while the weights stay in the cache, or else on torch's products, in slices."""
+
+import torch
+from torch import Tensor
+
+from pointgraph.kernels.cpu import sliced, tiled
+from pointgraph.kernels.operands import Gradients, Projection, Results
+
+SAVED = (0,)
+MAX_TILED_WIDTH = 256
+MIN_SLICED_WORK = 2**22
+"""Rows x channels squared, below which slicing costs more than it saves."""
+
+
+def _is_tiled(operands: Projection) -> bool:
+    x, residual = operands.x, operands.residual
+    is_float32 = x.dtype is torch.float32 and operands.cast is None and (residual is None or residual.dtype is x.dtype)
+    return is_float32 and x.shape[1] <= MAX_TILED_WIDTH
+
+
+def serves(operands: Projection) -> bool:
+    """Whether this is faster than the plain definition. A compiler slices for itself."""
+    x = operands.x
+    return _is_tiled(operands) or (not torch.compiler.is_compiling() and x.numel() * x.shape[1] >= MIN_SLICED_WORK)
+
+
+def allocate(operands: Projection) -> Results:
+    """Backward recomputes the hidden layer, unless the product costs more than the memory does."""
+    is_costly = operands.x.shape[1] > MAX_TILED_WIDTH or operands.x.dtype is torch.float64
+    return operands.allocate(with_hidden=is_costly and operands.trains and operands.out_weight is not None)
+
+
+def forward(operands: Projection, results: list[Tensor | None]) -> None:
+    if operands.x.shape[0]:
+        (tiled if _is_tiled(operands) else sliced).forward(operands, results)
+
+
+def backward(operands: Projection, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:
+    if not operands.x.shape[0]:
+        return {name: torch.zeros_like(getattr(operands, name)) for name in wanted}
+    grad_pieces = operands.grad_pieces(grad_results)
+    if _is_tiled(operands) and grad_pieces[0].dtype is torch.float32:
+        return tiled.backward(operands, grad_pieces, wanted)
+    return sliced.backward(operands, saved[0], grad_pieces, wanted)

@@ -1,0 +1,269 @@
+"""A float32 linear or MLP in one kernel, a tile of tokens at a time, and its gradient.
+
+Sizes and options are read at run time, so one compiled kernel serves them all. Tensors come as addresses, so callers
+vouch for their types and shapes.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numba import carray
+from numpy import ndarray
+from torch import Tensor
+
+from pointgraph.kernels.cpu import steps
+from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
+from pointgraph.kernels.cpu.runtime import threads
+from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
+from pointgraph.kernels.cpu.runtime.simd import full, load, pointer, store, sum_runs
+from pointgraph.kernels.cpu.steps import TILE
+from pointgraph.kernels.memory import empty
+from pointgraph.kernels.operands import Gradients, Projection, Results
+
+_LEAST_WORK, _USUAL_WORK = 2**19, 2**25  # Of a task, in multiply-adds.
+_MAX_SUMS, _ROWS_PER_SUM = 32, 1024  # Each backward task has to clear its own sums of the weights' gradients.
+_PARAMETERS = "weight", "bias", "out_weight", "out_bias", "norm_weight", "norm_bias"
+
+
+class _Plan(NamedTuple):
+    """A `Projection`. An absent tensor has address 0, and an absent norm a negative epsilon."""
+
+    rows: int
+    inputs: int
+    hidden: int
+    width: int
+    pieces: int
+    activation: int
+    norm_eps: float
+    hidden_dropout_p: float
+    dropout_p: float
+    parameters: tuple[int, ...]
+    """In the order of `_PARAMETERS`."""
+    x: int
+    hidden_seeds: int
+    seeds: int
+    row_scale: int
+
+
+@helper
+def _matrix(address: int, rows: int, columns: int) -> ndarray:
+    return carray(pointer(address, np.float32(0)), (rows if address else 0, columns))
+
+
+@helper
+def _new_tile(channels: int) -> ndarray:
+    return aligned_empty(channels + TILE, TILE, np.float32)
+
+
+@routine
+def _product(left: ndarray, rows: int, depth: int, right: ndarray, columns: int, out: ndarray, add: bool) -> None:
+    for column in range(0, columns, LANES):
+        multiply(full(out, LANES, 0), left, rows, depth, right, column, out, add)
+
+
+@routine
+def _write(tile: ndarray, first: int, used: int, addend: int, address: int, width: int) -> None:
+    out = _matrix(address, first + used, width)[first:]
+    transpose(tile, width, used, out)
+    if addend:
+        total, extra = out.reshape(-1), _matrix(addend, first + used, width)[first:].reshape(-1)
+        for i in range(np.uint64(len(total))):
+            total[i] += extra[i]
+
+
+@routine
+def _linear(weight: int, bias: int, outputs: int, inputs: int, source: ndarray, out: ndarray) -> None:
+    biases = _matrix(bias, 1, outputs)
+    for channel in range(outputs if bias else 0):
+        store(out, channel, 0, full(out, TILE, biases[0, channel]))
+    _product(_matrix(weight, outputs, inputs), outputs, inputs, source, TILE, out, bias != 0)
+
+
+@routine
+def _drop(address: int, p: float, rows: int, first: int, tile: ndarray) -> None:
+    if address:
+        seeds = carray(pointer(address, np.int32(0)), rows + len(tile))
+        steps.drop(seeds[first : min(first + TILE, rows)], seeds[rows:], p, tile)
+
+
+@routine
+def _begin(
+    plan: _Plan, first: int, used: int, normed: ndarray, unit: ndarray, active: ndarray, slopes: ndarray
+) -> None:
+    """Everything before the last linear. The `slopes` of an MLP's hidden layer are left out if they have no rows."""
+    weight, bias, out_weight, _, norm_weight, norm_bias = plan.parameters
+    transpose(_matrix(plan.x, plan.rows, plan.inputs)[first:], used, plan.inputs, normed)
+    for lane in range(used, TILE):  # Spare lanes repeat a real token, which is harmless.
+        for channel in range(plan.inputs):
+            normed[channel, lane] = normed[channel, 0]
+    if plan.norm_eps >= 0:
+        gain, shift = _matrix(norm_weight, 1, plan.inputs), _matrix(norm_bias, 1, plan.inputs)
+        steps.normalise(gain, shift, plan.norm_eps, normed[: plan.inputs], unit)
+    if out_weight:
+        _linear(weight, bias, plan.hidden, plan.inputs, normed, active)
+        steps.activate(plan.activation, active[: plan.hidden], slopes)
+        _drop(plan.hidden_seeds, plan.hidden_dropout_p, plan.rows, first, active[: plan.hidden])
+        _drop(plan.hidden_seeds, plan.hidden_dropout_p, plan.rows, first, slopes[: plan.hidden])
+
+
+@routine
+def _scale_branch(plan: _Plan, first: int, used: int, tile: ndarray) -> None:
+    _drop(plan.seeds, plan.dropout_p, plan.rows, first, tile[: plan.width])
+    if plan.row_scale:
+        steps.scale_tokens(_matrix(plan.row_scale, 1, first + used)[0, first:], tile[: plan.width])
+
+
+@Kernel
+def _forward(start: int, stop: int, plan: _Plan, residual: int, pieces: tuple[int, int, int]) -> None:
+    weight, bias, out_weight, out_bias, _, _ = plan.parameters
+    normed, unit = _new_tile(plan.inputs), _new_tile(plan.inputs)
+    active, out, size = _new_tile(plan.hidden), _new_tile(plan.width), plan.width // plan.pieces
+    for first in range(start, stop, TILE):
+        used = min(TILE, stop - first)
+        _begin(plan, first, used, normed, unit, active, active[:0])
+        if out_weight:
+            _linear(out_weight, out_bias, plan.width, plan.hidden, active, out)
+        else:
+            _linear(weight, bias, plan.width, plan.inputs, normed, out)
+        _scale_branch(plan, first, used, out)
+        for piece in range(plan.pieces):
+            _write(out[piece * size :], first, used, residual, pieces[piece], size)
+
+
+@helper
+def _split(sums: ndarray, shapes: tuple[tuple[int, int], ...]) -> tuple[ndarray, ndarray, ndarray]:
+    """For each linear and the norm, a row for each output: its weights' gradients, then its bias's, lane by lane."""
+    first, second = shapes[0][0] * shapes[0][1], shapes[1][0] * shapes[1][1]
+    rest = sums[first:]
+    return sums[:first].reshape(shapes[0]), rest[:second].reshape(shapes[1]), rest[second:].reshape(shapes[2])
+
+
+@helper
+def _add_bias_gradient(grad: ndarray, sums: ndarray) -> None:
+    lanes = sums.shape[1] - TILE
+    for channel in range(len(grad)):
+        store(sums, channel, lanes, load(sums, channel, lanes, TILE) + load(grad, channel, 0, TILE))
+
+
+@routine
+def _linear_backward(
+    weight: ndarray, source: ndarray, used: int, grad: ndarray, learns: bool, sums: ndarray, rows: ndarray
+) -> None:
+    """Add to the linear's `sums`, and replace its input, `source`, by that one's gradient."""
+    outputs, inputs = weight.shape
+    _add_bias_gradient(grad[:outputs], sums)
+    if learns:
+        transpose(source, inputs, used, rows)
+        _product(grad, outputs, used, rows, inputs, sums, True)
+    _product(weight.T, inputs, outputs, grad, TILE, source, False)
+
+
+@Kernel
+def _backward(
+    start: int,
+    stop: int,
+    plan: _Plan,
+    grad_pieces: tuple[int, int, int],
+    addend: int,
+    grad_x: int,
+    grads: tuple[int, ...],
+    all_sums: ndarray,
+    shapes: tuple[tuple[int, int], ...],
+    grain: int,
+) -> None:
+    (weight, _, out_weight, _, norm_weight, _), size = plan.parameters, plan.width // plan.pieces
+    all_sums[start // grain].fill(0)
+    sums, out_sums, norm_sums = _split(all_sums[start // grain], shapes)
+    normed, unit, grad = _new_tile(plan.inputs), _new_tile(plan.inputs), _new_tile(plan.width)
+    active, slopes = _new_tile(plan.hidden), _new_tile(plan.hidden)
+    rows = aligned_empty(TILE, max(shapes[0][1], shapes[1][1]), np.float32)
+    rows.fill(0)  # Its spare columns are multiplied too, and leftover subnormal numbers would be slow.
+    for first in range(start, stop, TILE):
+        used = min(TILE, stop - first)
+        _begin(plan, first, used, normed, unit, active, slopes)
+        if used < TILE:
+            grad.fill(0)
+        for piece in range(plan.pieces):
+            transpose(_matrix(grad_pieces[piece], plan.rows, size)[first:], used, size, grad[piece * size :])
+        _scale_branch(plan, first, used, grad)
+        if out_weight:
+            _linear_backward(
+                _matrix(out_weight, plan.width, plan.hidden), active, used, grad, grads[2] != 0, out_sums, rows
+            )
+            steps.scale(active[: plan.hidden], slopes)
+        grad_hidden = active if out_weight else grad
+        _linear_backward(
+            _matrix(weight, plan.hidden, plan.inputs), normed, used, grad_hidden, grads[0] != 0, sums, rows
+        )
+        if plan.norm_eps >= 0:
+            _add_bias_gradient(normed[: plan.inputs], norm_sums)
+            steps.normalise_backward(_matrix(norm_weight, 1, plan.inputs), normed[: plan.inputs], unit, norm_sums)
+        _write(normed, first, used, addend, grad_x, plan.inputs)
+
+
+@Kernel
+def _collect(plan: _Plan, grads: tuple[int, ...], all_sums: ndarray, shapes: tuple[tuple[int, int], ...]) -> None:
+    """Add up the tasks' sums, in order, into the parameters' gradients."""
+    for task in range(1, len(all_sums)):
+        for place in range(0, all_sums.shape[1], TILE):
+            store(all_sums, 0, place, load(all_sums, 0, place, TILE) + load(all_sums, task, place, TILE))
+    sizes = (plan.hidden, plan.inputs), (plan.width, plan.hidden), (plan.inputs, 1)
+    for part, sums in enumerate(_split(all_sums[0], shapes)):
+        outputs, inputs = sizes[part]
+        weight, bias = _matrix(grads[2 * part], outputs, inputs), _matrix(grads[2 * part + 1], outputs, 1)
+        for channel in range(len(weight)):
+            if part == 2:
+                store(sums, channel, 0, sum_runs(load(sums, channel, 0, TILE), 1))
+            for column in range(np.uint64(inputs)):
+                weight[channel, column] = sums[channel, column]
+        for channel in range(len(bias)):
+            store(bias, channel, 0, sum_runs(load(sums, channel, sums.shape[1] - TILE, TILE), 1))
+
+
+def _addresses(tensors: Iterable[Tensor | None], copies: list[Tensor]) -> tuple[int, ...]:
+    """What does not lie in memory as it reads is copied. The caller keeps `copies` until its kernel is done."""
+    addresses = []
+    for tensor in tensors:
+        if tensor is not None and not (tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg()):
+            copies.append(tensor := tensor.clone().contiguous())
+        addresses.append(0 if tensor is None else tensor.data_ptr())
+    return tuple(addresses)
+
+
+def _plan(operands: Projection, copies: list[Tensor]) -> _Plan:
+    x, weight, bias, norm_weight, norm_bias, eps = operands[:6]
+    tensors = x, operands.hidden_seeds, operands.seeds, operands.row_scale
+    sizes = *x.shape, weight.shape[0], operands.width, operands.pieces, steps.ACTIVATIONS[operands.activation]
+    numbers = -1.0 if eps is None else eps, float(operands.hidden_dropout_p), float(operands.dropout_p)
+    parameters = _addresses((weight, bias, operands.out_weight, operands.out_bias, norm_weight, norm_bias), copies)
+    return _Plan._make((*sizes, *numbers, parameters, *_addresses(tensors, copies)))
+
+
+def _grain(plan: _Plan, passes: int, most_tasks: int) -> int:
+    """Whole tiles for each task."""
+    work = passes * plan.rows * plan.hidden * (plan.inputs + 12 + (plan.width + 12 if plan.parameters[2] else 0))
+    tasks = threads.count_tasks(work, _LEAST_WORK, max(_USUAL_WORK, work // most_tasks))
+    return -(-plan.rows // (tasks * TILE)) * TILE
+
+
+def forward(operands: Projection, results: Results) -> None:
+    copies: list[Tensor] = []
+    plan, (residual, *pieces) = _plan(operands, copies), _addresses((operands.residual, *results[1:]), copies)
+    residual = plan.x if operands.adds_input else residual
+    _forward.parallel(plan.rows, _grain(plan, 1, plan.rows), plan, residual, (*pieces, 0, 0)[:3])
+
+
+def backward(operands: Projection, grad_pieces: list[Tensor], wanted: list[str]) -> Gradients:
+    copies: list[Tensor] = []
+    plan, pieces = _plan(operands, copies), (*_addresses(grad_pieces, copies), 0, 0)[:3]
+    grads = {name: empty(getattr(operands, name).shape, operands.x) for name in {"x", *wanted}}
+    targets, grad_x = _addresses(map(grads.get, _PARAMETERS), copies), grads["x"].data_ptr()
+    inputs, hidden, width = [-(-size // TILE) * TILE for size in plan[1:4]]
+    shapes = (hidden, inputs + TILE), (width if plan.parameters[2] else 0, hidden + TILE), (inputs, 2 * TILE)
+    grain = _grain(plan, 3, min(plan.rows // _ROWS_PER_SUM + 1, _MAX_SUMS))
+    sums = empty((-(-plan.rows // grain), sum([rows * columns for rows, columns in shapes])), operands.x).numpy()
+    addend = pieces[0] if operands.adds_input else 0
+    _backward.parallel(plan.rows, grain, plan, pieces, addend, grad_x, targets, sums, shapes, grain)
+    _collect(plan, targets, sums, shapes)
+    return grads

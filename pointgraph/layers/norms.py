@@ -1,0 +1,56 @@
+"""Norms and stochastic depth that respect clouds and padding."""
+
+import inspect
+from functools import partial
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from pointgraph.kernels.operands import dropout_scale
+from pointgraph.layers.fusion import Part
+from pointgraph.tokens import Tokens
+
+
+def row_norm(norm: Part, tokens: Tokens) -> Part:
+    """`norm` as a function of the rows. One that pools over rows is told the clouds, and never sees padding."""
+    if type(norm) in (nn.LayerNorm, nn.RMSNorm, nn.Identity) or (
+        type(norm) is pyg.LayerNorm and getattr(norm, "mode", None) == "node"
+    ):
+        return norm
+    return partial(_pooled_norm, norm, tokens)
+
+
+def _takes_batch(norm: Part) -> bool:
+    """A wrapper that passes on whatever it is given takes what its one child does."""
+    if not isinstance(norm, nn.Module):
+        return False
+    if isinstance(norm, torch._dynamo.OptimizedModule):
+        return _takes_batch(norm._orig_mod)
+    parameters, children = inspect.signature(norm.forward).parameters, list(norm.children())
+    passes_on = len(children) == 1 and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return "batch" in parameters or (passes_on and _takes_batch(children[0]))
+
+
+@torch.compiler.disable
+def _pooled_norm(norm: Part, tokens: Tokens, x: Tensor) -> Tensor:
+    per_cloud, rows = _takes_batch(norm), tokens.real_rows()
+    real = x if rows is None else x.index_select(0, rows)
+    if per_cloud and not len(real):  # PyG's norms cannot count the clouds of nothing.
+        return x * 0
+    batch = tokens.clouds.batch if rows is None else tokens.clouds.batch[rows]
+    out = norm(real, **{"batch": batch} if per_cloud else {})
+    return out if rows is None else out.new_zeros(x.shape).index_copy(0, rows, out)
+
+
+def drop_clouds(p: float, tokens: Tokens) -> Tensor | None:
+    """Stochastic depth: `(N, 1)` factors that drop a residual branch for whole clouds."""
+    if not p:
+        return None
+    clouds = tokens.clouds
+    if (count := clouds.count_if_known(may_wait=False)) is not None:
+        places = clouds.batch
+    else:  # Counting the clouds would mean waiting for their ids, so each takes the draw at its first sorted place.
+        count, places = clouds.num_rows, torch.searchsorted(clouds.batch.sort().values, clouds.batch.contiguous())
+    kept = torch.rand(count, 1, device=clouds.device) >= p
+    return (kept.float() * dropout_scale(p)).index_select(0, places)

@@ -1,0 +1,222 @@
+"""The encoder and decoder stacks."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from pointgraph.checks import check_count, describe
+from pointgraph.layers.block import TransformerBlock
+from pointgraph.layers.calls import Call, DecoderKeywords, call_layer
+from pointgraph.layers.context import Cache
+from pointgraph.layers.decoder_layer import TransformerDecoderLayer
+from pointgraph.layers.encoder_layer import TransformerEncoderLayer
+from pointgraph.layers.fusion import is_stock
+from pointgraph.layers.norms import row_norm
+from pointgraph.layers.resolvers import Spec, make_norm, reset
+from pointgraph.ops.attention.multihead import Weights
+from pointgraph.patterns import Pattern, Window
+from pointgraph.patterns.masks import Mask
+from pointgraph.tokens import Input, Points, features, read_tokens
+
+Layer = TypeVar("Layer", TransformerEncoderLayer, TransformerDecoderLayer)
+
+
+def with_cache(layer: nn.Module, keywords: Mapping[str, object], cache: Cache) -> Mapping[str, object]:
+    """The keywords for one of several layers on the same points. Stock layers share what they work out from them."""
+    if any(is_stock(layer, kind) for kind in (TransformerBlock, TransformerEncoderLayer, TransformerDecoderLayer)):
+        return {**keywords, "_cache": cache}
+    cache.entries.clear()  # The user's code may move or drop points.
+    return keywords
+
+
+def alternate_shifts(layers: Iterable[nn.Module]) -> None:
+    """Flip every second layer's `Window`, so that information crosses the cuts."""
+    for layer in list(layers)[1::2]:
+        if isinstance(window := layer.neighborhood, Window):
+            layer.neighborhood = replace(window, shift=not window.shift)
+
+
+def _from_torch(template: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer, kind: type[Layer]) -> Layer:
+    """Our `kind` of layer, with the settings, device and dtype of a `torch.nn` one."""
+    if type(template).forward not in (nn.TransformerEncoderLayer.forward, nn.TransformerDecoderLayer.forward):
+        raise TypeError(f"{type(template).__name__} overrides `forward`, which a stack cannot carry over")
+    attention, weight = template.self_attn, template.linear1.weight
+    layer = kind(
+        attention.embed_dim,
+        attention.num_heads,
+        template.linear1.out_features,
+        attention.dropout,
+        act=template.activation,
+        norm_first=template.norm_first,
+        batch_first=attention.batch_first,
+        bias=template.linear1.bias is not None,
+    )
+    for name, module in template.named_children():
+        if name.startswith(("norm", "dropout")):
+            setattr(layer, name, copy.deepcopy(module))
+    return layer.to(weight.device, weight.dtype)
+
+
+class Stack(nn.Module):
+    """Fresh layers with a template's settings, registered as `"0"`, `"1"`, ..., and a final `norm`."""
+
+    def __init__(self, template: nn.Module, dim: int, num_layers: int, norm: Spec) -> None:
+        super().__init__()
+        self.num_layers, self._batch_first = (
+            check_count("num_layers", num_layers),
+            getattr(template, "batch_first", True),
+        )
+        for index in range(num_layers):
+            layer = copy.deepcopy(template).train()
+            reset(layer)
+            self.add_module(str(index), layer)
+        self.norm = norm if norm is None or isinstance(norm, nn.Module) else make_norm(norm, dim, None)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The layers, in order."""
+        return [getattr(self, str(index)) for index in range(self.num_layers)]
+
+    def reset_parameters(self) -> None:
+        """Initialise every layer, and the norm, afresh."""
+        reset(*self.children())
+
+    def _run(
+        self, x: Input, keywords: Mapping[str, object], need_weights: bool
+    ) -> Iterator[tuple[Input, Weights | None]]:
+        """Each layer's result, in turn."""
+        cache = Cache()
+        for layer in self.layers:
+            x, weights = call_layer(layer, x, with_cache(layer, keywords, cache), need_weights)
+            yield x, weights
+
+    def _normed(self, x: Input, batch: Tensor | None, padding: Tensor | None, mask: object) -> Input:
+        if self.norm is None:
+            return x
+        tokens = read_tokens(x, None, batch, padding, batch_first=self._batch_first)
+        if tokens.clouds.is_single and isinstance(mask, Pattern):
+            tokens = replace(tokens, clouds=mask.query_clouds)
+        return tokens.restore(row_norm(self.norm, tokens)(tokens.rows(x)), x)
+
+    def extra_repr(self) -> str:
+        norm = "None" if self.norm is None else type(self.norm).__name__
+        return f"layer={type(self.layers[0]).__name__}, num_layers={self.num_layers}, norm={norm}"
+
+
+class TransformerEncoder(Stack):
+    """A stack of layers that prepares its pattern once. With a `Window`, the layers alternate `shift`.
+
+    Args:
+        encoder_layer: A template, left untouched: a `TransformerEncoderLayer`, a `TransformerBlock` or a
+            `torch.nn.TransformerEncoderLayer`. Each layer has its settings and a fresh initialisation.
+        num_layers: Number of layers.
+        norm: A final norm: a module, used as given, or a name or class.
+
+    Attributes:
+        layers: The layers, as a list.
+
+    Example:
+        >>> from pointgraph import KNN
+        >>> encoder = TransformerEncoder(TransformerBlock(32, 4, neighborhood=KNN(8)), num_layers=3)
+        >>> encoder(torch.randn(100, 32), pos=torch.rand(100, 3)).shape
+        torch.Size([100, 32])
+    """
+
+    def __init__(self, encoder_layer: nn.Module, num_layers: int, norm: Spec = None) -> None:
+        if isinstance(encoder_layer, nn.TransformerEncoderLayer):
+            encoder_layer = _from_torch(encoder_layer, TransformerEncoderLayer)
+        if not isinstance(encoder_layer, (TransformerEncoderLayer, TransformerBlock)):
+            raise TypeError(
+                "`encoder_layer` must be a TransformerEncoderLayer, ours or torch's, or a TransformerBlock, got "
+                + describe(encoder_layer)
+            )
+        self._of_blocks = isinstance(encoder_layer, TransformerBlock)
+        dim = encoder_layer.dim if isinstance(encoder_layer, TransformerBlock) else encoder_layer.embed_dim
+        super().__init__(encoder_layer, dim, num_layers, norm)
+        alternate_shifts(self.layers)
+
+    def forward(
+        self,
+        src: Input,
+        mask: Mask = None,
+        src_key_padding_mask: Tensor | None = None,
+        *,
+        batch: Tensor | None = None,
+        edge_index: Mask = None,
+        pos: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool = False,
+    ) -> Input | tuple[Input, list[Weights | None]]:
+        """Apply the layers in turn. The arguments mean what they mean to the template; weights come as a list."""
+        if edge_attr is not None and not self._of_blocks:
+            raise ValueError("got `edge_attr`, but only a TransformerBlock with `edge_dim` or `conv` takes it")
+        padding = {"key_padding_mask" if self._of_blocks else "src_key_padding_mask": src_key_padding_mask}
+        keywords = {
+            "mask": mask,
+            "batch": batch,
+            "edge_index": edge_index,
+            "pos": pos,
+            "edge_attr": edge_attr,
+            **padding,
+        }
+        out, all_weights = src, []
+        for out, weights in self._run(src, keywords, return_attention_weights):  # noqa: B007
+            all_weights.append(weights)
+        out = self._normed(out, batch, src_key_padding_mask, edge_index if mask is None else mask)
+        return (out, all_weights) if return_attention_weights else out
+
+    if TYPE_CHECKING:
+        __call__: Call[list[Weights]]
+
+
+class TransformerDecoder(Stack):
+    """A stack of decoder layers that prepares its patterns once.
+
+    Args:
+        decoder_layer: A template, left untouched: a `TransformerDecoderLayer`, ours or `torch.nn`'s.
+        num_layers: Number of layers.
+        norm: A final norm: a module, used as given, or a name or class.
+        return_intermediate: Return every layer's normed output, stacked on a new first axis. That is a tensor even
+            for `Data` queries.
+
+    Attributes:
+        layers: The layers, as a list.
+
+    Example:
+        >>> decoder = TransformerDecoder(TransformerDecoderLayer(32, 4, 64, 0.0), 3, return_intermediate=True)
+        >>> decoder(torch.randn(5, 2, 32), torch.randn(20, 2, 32)).shape
+        torch.Size([3, 5, 2, 32])
+    """
+
+    def __init__(
+        self, decoder_layer: nn.Module, num_layers: int, norm: Spec = None, *, return_intermediate: bool = False
+    ) -> None:
+        if isinstance(decoder_layer, nn.TransformerDecoderLayer):
+            decoder_layer = _from_torch(decoder_layer, TransformerDecoderLayer)
+        if not isinstance(decoder_layer, TransformerDecoderLayer):
+            raise TypeError(f"`decoder_layer` must be a TransformerDecoderLayer, got {describe(decoder_layer)}")
+        super().__init__(decoder_layer, decoder_layer.embed_dim, num_layers, norm)
+        self.return_intermediate = return_intermediate
+
+    def forward(
+        self, tgt: Input, memory: Points, *, return_attention_weights: bool = False, **keywords: Unpack[DecoderKeywords]
+    ) -> Points | tuple[Points, list[Weights | None]]:
+        """Apply the layers in turn, with the keywords of `TransformerDecoderLayer`. Weights come as a list."""
+        for_norm = keywords.get("tgt_batch"), keywords.get("tgt_key_padding_mask"), keywords.get("tgt_mask")
+        out, outputs, all_weights = tgt, [], []
+        for out, weights in self._run(tgt, {"memory": memory, **keywords}, return_attention_weights):
+            all_weights.append(weights)
+            if self.return_intermediate:
+                outputs.append(features(self._normed(out, *for_norm)))
+        result = torch.stack(outputs) if self.return_intermediate else self._normed(out, *for_norm)
+        return (result, all_weights) if return_attention_weights else result
+
+    if TYPE_CHECKING:
+        __call__: Call[list[Weights]]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, return_intermediate={self.return_intermediate}"

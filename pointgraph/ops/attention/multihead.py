@@ -1,0 +1,84 @@
+"""Multi-head attention on projected rows: the body of every layer.
+
+Edge features enter keys and values linearly, so they need no tensor of size edges x channels. With a head's weights W,
+`q . (W e) = (W' q) . e` and `sum(a W e) = W sum(a e)`: both products move from the edges to the points.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointgraph.ops.attention.dispatch import attend
+from pointgraph.ops.attention.request import Request
+from pointgraph.ops.projection import Affine, Residual, linear
+from pointgraph.patterns import Graph, Pattern
+from pointgraph.patterns.groups import Groups
+
+Weights = Tensor | tuple[Tensor, Tensor]
+"""`(B, h, T, S)` for whole clouds; `(edge_index, (E, h))` for graphs and windows."""
+
+
+class EdgeTerms(NamedTuple):
+    """`(E, F)` features, and the `(C, F)` matrices that add them to keys and to values."""
+
+    features: Tensor
+    key_weight: Tensor
+    value_weight: Tensor
+
+
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    *,
+    heads: int,
+    scale: float,
+    dropout: float | Callable[[Tensor], Tensor] = 0.0,
+    key_bias: Tensor | None = None,
+    edges: EdgeTerms | None = None,
+    rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
+    need_weights: bool = False,
+) -> tuple[Tensor, Weights | None]:
+    """`(T, C)` for `(T, C)` queries and `(S, C)` keys and values. `rotate` takes queries and keys as heads."""
+    count, size = query.shape[0], query.shape[1] // heads
+    edge_query = edge_attr = None
+    if edges is not None:  # Before rotation, which would tie the term to the origin.
+        (edge_query,), edge_attr = linear(query, Affine(_by_head(edges.key_weight, heads).t())), edges.features
+        edge_query = edge_query.reshape(count, heads, edge_attr.shape[1])
+    query, key, value = [rows.reshape(rows.shape[0], heads, size) for rows in (query, key, value)]
+    if rotate is not None:
+        query, key = rotate(query, key)
+    if need_weights and isinstance(pattern, Groups) and pattern.windows is not None:
+        pattern = pattern.as_graph(bytes_per_edge=64 + 8 * heads)  # N x N would defeat windows.
+    dropout_p, on_weights = (0.0, dropout) if callable(dropout) else (float(dropout), None)
+    request = Request(
+        query,
+        key,
+        value,
+        pattern,
+        float(scale),
+        dropout_p,
+        None,
+        key_bias,
+        edge_query,
+        edge_attr,
+        need_weights,
+        on_weights,
+    )
+    out, edge_out, weights = attend(request)
+    out = out.flatten(1)
+    if edges is not None and edge_out is not None:
+        (out,) = linear(edge_out.flatten(1), Affine(_by_head(edges.value_weight, heads)), residual=Residual(out))
+    if not need_weights or weights is None:
+        return out, None
+    weights = weights.to(query.dtype)
+    return out, (pattern.edge_index, weights) if isinstance(pattern, Graph) else weights
+
+
+def _by_head(weight: Tensor, heads: int) -> Tensor:
+    """`(h * d, F)` as a block diagonal `(h * d, h * F)`: one matrix product is faster than h strided ones."""
+    (channels, features), selector = weight.shape, torch.eye(heads, dtype=weight.dtype, device=weight.device)
+    return (weight.reshape(heads, -1, 1, features) * selector[:, None, :, None]).reshape(channels, heads * features)

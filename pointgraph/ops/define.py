@@ -1,0 +1,259 @@
+"""Making a kernel known to torch: its operator, fake, gradient, second derivative and eager shortcut.
+
+The dispatcher costs more than a small kernel does, so a call skips it unless some tool is watching.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils.flop_counter import register_flop_formula
+
+from pointgraph import kernels
+from pointgraph.kernels.memory import in_memory
+from pointgraph.kernels.operands import Results
+from pointgraph.modes import is_exporting, is_transformed, is_watched
+
+Arguments = ParamSpec("Arguments")
+Operands = TypeVar("Operands", bound=NamedTuple)
+AutogradContext = Any  # Torch's own has no declared attributes.
+
+_ORDINARY, _STAND_INS = (Tensor, torch.nn.Parameter), (FakeTensor, FunctionalTensor)
+_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
+_SCHEMA = (
+    _SCHEMA_TYPES | {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()} | {Sequence[Tensor]: "Tensor[]"}
+)
+_ABSENT = (0, 0, 0, 0, 0)  # An operator cannot return `None`, so a tensor of this shape stands for it.
+
+
+def index_operator(
+    fake: Callable[..., list[Tensor]],
+) -> Callable[[Callable[Arguments, list[Tensor]]], Callable[Arguments, list[Tensor]]]:
+    """Decorator for a function that reads values and returns indices, which have no gradient.
+
+    `fake` gives the results' shapes. The function itself always sees real tensors, so it may check them.
+    """
+
+    def define(function: Callable[Arguments, list[Tensor]]) -> Callable[Arguments, list[Tensor]]:
+        @functools.wraps(function)
+        def without_aliases(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> list[Tensor]:
+            results: list[Tensor] = []
+            for result in function(*arguments, **keywords):
+                is_alias = any(torch._C._is_alias_of(result, other) for other in results)  # type: ignore[attr-defined]
+                results.append(result.clone() if is_alias else result.contiguous())
+            return results
+
+        def refuse_vmap(*_: object, **__: object) -> None:
+            raise ValueError("a search cannot run under `vmap` of its points; pass the clouds together with `batch`")
+
+        registered = torch.library.custom_op(f"pointgraph::{function.__name__}", without_aliases, mutates_args=())
+        registered.register_fake(fake)
+        registered.register_vmap(refuse_vmap)
+
+        def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> list[Tensor]:
+            first = arguments[0]
+            is_direct = not is_watched() and not is_transformed() and type(first) in _ORDINARY
+            return (function if is_direct else registered)(*arguments, **keywords)
+
+        return call
+
+    return define
+
+
+def unknown_size(minimum: int = 0) -> int:
+    """For a fake: a size that depends on values."""
+    return torch.library.get_ctx().new_dynamic_size(min=minimum)  # type: ignore[return-value]
+
+
+class Operation(Generic[Operands]):
+    """A differentiable function of a named tuple of operands, the first of which is a tensor.
+
+    A kernel file has `allocate(operands)`, `forward(operands, results)` and `backward(operands, saved, grad_results,
+    wanted)`. Its `SAVED` lists the results that backward needs, and its `PLAIN_GRADIENTS` the operands that it leaves
+    to the plain definition.
+
+    Args:
+        name: The operator's.
+        kind: The type of the operands. One named `residual` must be only added to the last result.
+        kernel_name: As `kernels.find` takes it.
+        plain: The definition in torch. It is also the fallback, the second derivative and the export.
+        flops: The arithmetic in the forward's products, for torch's counter.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kind: type[Operands],
+        kernel_name: ModuleType,
+        plain: Callable[[Operands], Results],
+        flops: Callable[[Operands], int] | None = None,
+    ) -> None:
+        self.kind, self.kernel_name, self.plain = kind, kernel_name, plain
+        hints = get_type_hints(kind)
+        self._tensor_places = [place for place, hint in enumerate(hints.values()) if hint in (Tensor, Tensor | None)]
+        self._residual_place = kind._fields.index("residual") if "residual" in hints else None
+        fields = ", ".join(f"{_SCHEMA[hint]} {field}" for field, hint in hints.items())
+        self._operator = _register(f"pointgraph::{name}", self._operator_forward, schema=f"({fields}) -> Tensor[]")
+        self._operator.register_fake(functools.partial(self._operator_forward, fills=False))
+        self._operator.register_autograd(self._operator_gradients, setup_context=self._operator_save)
+        schema = f"(Tensor?[] results, Tensor?[] grad_results, int[] wanted, {fields}) -> Tensor[]"
+        self._backward_operator = _register(f"pointgraph::{name}_backward", self._operator_backward, schema=schema)
+        self._backward_operator.register_fake(
+            lambda _, __, wanted, *fields: [fields[place].new_empty(fields[place].shape) for place in wanted]
+        )
+        if flops is not None:
+            register = functools.partial(register_flop_formula, get_raw=True)
+            register(getattr(torch.ops.pointgraph, name))(lambda *fields, **_: flops(kind._make(fields)))
+            register(getattr(torch.ops.pointgraph, f"{name}_backward"))(
+                lambda *fields, **_: 2 * flops(kind._make(fields[3:]))
+            )
+
+    def find_kernel(self, tensor: Tensor) -> ModuleType | None:
+        """The kernel file that a call on `tensor` would use."""
+        return None if is_exporting() or is_transformed() else kernels.find(self.kernel_name, tensor)
+
+    def __call__(self, operands: Operands, kernel: ModuleType | None) -> Results:
+        """The results, from `kernel` if there is one and it can read the operands."""
+        if kernel is None:
+            return self.plain(operands)
+        is_direct, trains = not is_watched(), False
+        for place in self._tensor_places:
+            if (tensor := operands[place]) is not None:
+                trains = trains or tensor.requires_grad
+                if type(tensor) not in _ORDINARY:
+                    if type(tensor) not in _STAND_INS:  # A subclass gives each plain operation its own meaning.
+                        return self.plain(operands)
+                    is_direct = False
+        if not is_direct:
+            return _with_none(self._operator(*operands))
+        if trains and torch.is_grad_enabled():
+            return _Shortcut.apply(self, kernel, *operands)
+        kernel.forward(operands, results := kernel.allocate(operands))
+        return results
+
+    def save(self, ctx: AutogradContext, kernel: ModuleType, fields: Sequence[object], results: Results) -> None:
+        """Hand the floating-point tensors to autograd. Indices stay out of reach of its hooks: kernels trust them."""
+        ctx.set_materialize_grads(False)
+        kept: list[Any] = list(fields)
+        places, tensors = [], []
+        for place in self._tensor_places:
+            if (tensor := kept[place]) is not None and tensor.is_floating_point():
+                kept[place] = None
+                if place != self._residual_place:
+                    places.append(place)
+                    tensors.append(tensor)
+        ctx.kernel, ctx.fields, ctx.places = kernel, kept, places
+        ctx.forms = [(tensor.dtype, tensor.shape, tensor.is_cpu) for tensor in tensors]
+        ctx.save_for_backward(*tensors, *[results[place] for place in getattr(kernel, "SAVED", ())])
+
+    def gradients(self, ctx: AutogradContext, needed: Sequence[bool], grad_results: Results) -> list[Tensor | None]:
+        """The gradient of each operand that is `needed`."""
+        saved, fields = ctx.saved_tensors, ctx.fields.copy()
+        for place, tensor in zip(ctx.places, saved, strict=False):
+            fields[place] = tensor
+        operands, wanted = self.kind._make(fields), [place for place in ctx.places if needed[place]]
+        given = [grad for grad in grad_results if grad is not None]
+        results, left_out = list(saved[len(ctx.places) :]), getattr(ctx.kernel, "PLAIN_GRADIENTS", ())
+        if not given or not wanted:
+            found: Results = [None] * len(wanted)
+        elif (
+            torch.is_grad_enabled()
+            or (left_out and any(operands._fields[place] in left_out for place in wanted))
+            or not getattr(operands, "trains", True)  # A graph that was traced without gradients.
+            or not all(type(grad) in _ORDINARY + _STAND_INS and torch._C._has_storage(grad) for grad in given)
+            # `Module.to` changes parameters in place, unnoticed by autograd.
+            or ctx.forms != [(tensor.dtype, tensor.shape, tensor.is_cpu) for tensor in saved[: len(ctx.places)]]
+        ):
+            found = self._plain_gradients(operands, grad_results, wanted)
+        elif is_watched() or type(given[0]) in _STAND_INS:
+            found = self._backward_operator(results, grad_results, wanted, *operands)
+        else:
+            found = self._kernel_gradients(ctx.kernel, operands, results, grad_results, wanted)
+        grads: list[Tensor | None] = [None] * len(fields)
+        for place, grad in zip(wanted, found, strict=True):
+            grads[place] = grad
+        if self._residual_place is not None and needed[self._residual_place]:
+            grads[self._residual_place] = grad_results[-1]
+        return grads
+
+    def _kernel_gradients(
+        self, kernel: ModuleType, operands: Operands, results: Results, grad_results: Results, wanted: list[int]
+    ) -> list[Tensor]:
+        names = [operands._fields[place] for place in wanted]
+        grads = kernel.backward(
+            operands, results, [grad if grad is None else in_memory(grad) for grad in grad_results], names
+        )
+        return [grads[name] for name in names]
+
+    def _plain_gradients(self, operands: Operands, grad_results: Results, wanted: list[int]) -> Results:
+        """Run the plain definition, and differentiate that."""
+        fields, records = list(operands), torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(fields[0].device.type, enabled=False):
+            for place in wanted:  # Fresh aliases keep apart the gradients of a tensor that was passed twice.
+                fields[place] = fields[place].view_as(fields[place]).requires_grad_()
+            results = self.plain(self.kind._make(fields))
+        pairs = zip(results, grad_results, strict=False)
+        used = [
+            (out, grad.to(out.dtype))
+            for out, grad in pairs
+            if out is not None and grad is not None and out.requires_grad
+        ]
+        outputs, grad_outputs = [out for out, _ in used], [grad for _, grad in used]
+        inputs = [fields[place] for place in wanted]
+        return torch.autograd.grad(outputs, inputs, grad_outputs, create_graph=records, allow_unused=True)
+
+    def _traced_kernel(self, tensor: Tensor) -> ModuleType:
+        if (kernel := kernels.find(self.kernel_name, tensor, even_if_disabled=True)) is None:
+            raise RuntimeError(f"this graph was traced with kernels that cannot run on {tensor.device}; trace it again")
+        return kernel
+
+    def _operator_forward(self, *fields: Tensor, fills: bool = True) -> list[Tensor]:
+        operands, kernel = self.kind._make(fields), self._traced_kernel(fields[0])
+        results = kernel.allocate(operands)
+        if fills:
+            kernel.forward(operands, results)
+        return [fields[0].new_empty(_ABSENT) if result is None else result.contiguous() for result in results]
+
+    def _operator_backward(
+        self, results: Results, grad_results: Results, wanted: list[int], *fields: Tensor
+    ) -> Results:
+        kernel = self._traced_kernel(fields[0])
+        grads = self._kernel_gradients(kernel, self.kind._make(fields), results, grad_results, wanted)
+        return [grad.to(fields[place].dtype).contiguous() for place, grad in zip(wanted, grads, strict=True)]
+
+    def _operator_save(self, ctx: AutogradContext, inputs: Sequence[Tensor], output: list[Tensor]) -> None:
+        self.save(ctx, self._traced_kernel(inputs[0]), inputs, _with_none(output))
+
+    def _operator_gradients(self, ctx: AutogradContext, grad_results: Results) -> tuple[object, ...]:
+        grads = self.gradients(ctx, ctx.needs_input_grad, _with_none(grad_results))
+        return tuple(
+            [None] * len(field) if isinstance(field, list) else grad
+            for field, grad in zip(ctx.fields, grads, strict=True)
+        )
+
+
+def _register(name: str, function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
+    return torch.library.custom_op(name, function, mutates_args=(), schema=schema)
+
+
+def _with_none(results: Results) -> Results:
+    return [None if result is None or result.dim() == len(_ABSENT) else result for result in results]
+
+
+class _Shortcut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: AutogradContext, operation: Operation, kernel: ModuleType, *fields: object) -> Results:
+        operands = operation.kind._make(fields)
+        kernel.forward(operands, results := kernel.allocate(operands))
+        ctx.operation = operation
+        operation.save(ctx, kernel, fields, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *grad_results: Tensor | None) -> Results:
+        return None, None, *ctx.operation.gradients(ctx, ctx.needs_input_grad[2:], grad_results)

@@ -1,0 +1,128 @@
+"""Every kernel is an operator that torch's tools see."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+import pointgraph as pg
+from pointgraph.kernels.cpu.runtime.jit import Kernel
+from tests import cases
+from tests.reference import DIM, close, gradients, ragged, same_with_gradients
+
+NAMES = sorted(name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("pointgraph::"))
+
+
+class Calls(TorchDispatchMode):
+    """The calls of our operators, and the kernels that ran outside one."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.depth = {}, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function.namespace == "pointgraph":
+            self.calls.setdefault(function.overloadpacket.__name__, []).append((arguments, keywords or {}))
+        self.depth += 1
+        try:
+            return function(*arguments, **keywords or {})
+        finally:
+            self.depth -= 1
+
+
+def use_everything():
+    for name in "block-relative", "block-rope", "block-masked", "block-window", "block-ragged", "unet-ragged":
+        cases.make(name, p=0.2)().sum().backward()
+    x, pos, batch = ragged([9, 5], shuffle=True)
+    pg.fps(pos, batch)
+    linear, mlp, affine = (
+        pg.ops.projection.linear,
+        pg.ops.projection.mlp,
+        pg.ops.projection.Affine(torch.randn(DIM, DIM)),
+    )
+    mlp(linear(x.requires_grad_(), affine)[0], affine, "gelu", 0.1, affine).sum().backward()
+
+
+def test_no_kernel_runs_outside_an_operator(monkeypatch, device):
+    use_everything()
+    depths, bind = [], Kernel._bind
+    with Calls() as mode:
+        monkeypatch.setattr(Kernel, "_bind", lambda *given: depths.append(mode.depth) or bind(*given))
+        use_everything()
+    assert all(depths) and (depths or device.type != "cpu")
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "offset_features_backward"])
+def test_opcheck(name):
+    with Calls() as mode:
+        use_everything()
+    _, _, batch = ragged([3, 4], shuffle=True)
+    for arguments, keywords in mode.calls.get(name, [((batch, None, "batch"), {})])[:2]:
+        trains = not name.endswith("backward")
+        arguments = tree_map_only(
+            torch.Tensor, lambda t, trains=trains: t.detach().requires_grad_(trains and t.requires_grad), arguments
+        )
+        results = torch.library.opcheck(getattr(torch.ops.pointgraph, name).default, arguments, keywords)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+TRACED = ["block-dense", "block-masked", "block-edges", "block-relative", "block-rope", "block-ragged", "decoder-dense"]
+
+
+@pytest.mark.parametrize("name", TRACED)
+@pytest.mark.parametrize("records_gradients", [False, True])
+def test_make_fx_replays_on_other_values(name, records_gradients):
+    case, (x, keywords) = cases.make(name), cases.inputs(name)
+    if "batch" in keywords and "edge_index" not in keywords:
+        keywords["batch"] = torch.randint(4, keywords["batch"].shape)
+    with torch.set_grad_enabled(records_gradients):
+        program = make_fx(lambda x, keywords: case.module(x, **keywords))(case.x, case.keywords)
+    assert "pointgraph" in program.code
+    same_with_gradients(program(x.requires_grad_(), keywords), case.module(x, **keywords), [x])
+
+
+@pytest.mark.parametrize("name", ["block-dense", "block-masked", "block-edges", "block-rope", "decoder-dense"])
+def test_fake_tensors_with_backward(name):
+    case = cases.make(name)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        x, keywords = tree_map_only(torch.Tensor, mode.from_tensor, (case.x, case.keywords))
+        assert gradients(case.module(x, **keywords), [x])[0].shape == x.shape
+
+
+@pytest.mark.parametrize("neighborhood", [pg.KNN(4), pg.Radius(0.4), pg.Window(8), None], ids=str)
+def test_export_with_a_search_inside(neighborhood):
+    block, (x, pos, batch) = cases.block(neighborhood=neighborhood, pos_encoding="rope"), ragged([20, 30])
+    program = torch.export.export(block, (x,), {"pos": pos, "batch": batch}).module()
+    x, pos, batch = ragged([5, 40, 5], shuffle=True)
+    close(program(x, pos=pos, batch=batch), block(x, pos=pos, batch=batch))
+
+
+def test_geometry_traces():
+    def everything(x, pos, batch):
+        centres = pg.fps(pos, batch, random_start=False)
+        pairs = pg.knn(pos, pos[centres], 3, batch, batch[centres])
+        return pairs, pg.curve_order(pos, batch), pg.VoxelPool(0.3)(x, pos, batch).x
+
+    program, given = make_fx(everything, tracing_mode="symbolic")(*ragged([20, 30])), ragged([7, 9, 12], shuffle=True)
+    assert all(map(torch.equal, program(*given), everything(*given)))
+
+
+def test_the_profiler_names_the_kernels():
+    case = cases.make("block-knn")
+    with torch.profiler.profile() as profile:
+        case().sum().backward()
+    names = {event.key.removeprefix("pointgraph::") for event in profile.key_averages()}
+    assert names >= {"search", "prepare_edges", "linear", "graph_attention", "graph_attention_backward", "mlp_backward"}
+
+
+@pytest.mark.parametrize(("name", "pairs"), [("block-edges", 37), ("block-dense", 3 * 49), ("block-ragged", 49 + 121)])
+def test_the_flop_counter(name, pairs):
+    case = cases.make(name)
+    with FlopCounterMode(display=False) as forward:
+        case()
+    with FlopCounterMode(display=False) as both:
+        case().sum().backward()
+    assert forward.get_total_flops() == 24 * DIM * case.x.numel() + 4 * DIM * pairs == both.get_total_flops() / 3
