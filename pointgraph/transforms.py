@@ -35,15 +35,16 @@ def _with_graph(data: Data, edge_index: Tensor) -> Data:
 
 
 def _is_per_edge(data: Data, key: str) -> bool:
-    if data.edge_index is None or key == "face":
-        return key == "edge_attr"
-    return data.is_edge_attr(key) and not data.is_node_attr(key)
+    """A length can equal the number of edges by chance, so the name has to say so too."""
+    return key == "edge_attr" or (data.edge_index is not None and "edge" in key and data.is_edge_attr(key))
 
 
 def _renumbered(data: Data, rows: Tensor) -> Data:
     """Only the points `rows`, in that order, with the edges and faces among them."""
     new_rows = rows.new_full((len(data.pos),), -1).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
     out = data.subgraph(rows)
+    if data.edge_index is not None and "y" in data and data.is_edge_attr("y") and not data.is_node_attr("y"):
+        out.y = data.y  # A cloud's labels, as many as its edges by chance.
     if data.face is not None:
         face = new_rows[data.face]
         out.face = face[:, (face >= 0).all(0)]

@@ -54,3 +54,9 @@ def test_bad_input():
         KNNGraph()(Data(x=torch.rand(3, 3)))
     with pytest.raises(TypeError, match="before batching"):
         SpatialSort()(Batch.from_data_list([labelled()]))
+
+
+@pytest.mark.parametrize("transform", [KNNGraph(2), RadiusGraph(0.5), VoxelSubsample(9.0), SpatialSort()], ids=repr)
+def test_a_label_as_long_as_the_edges_survives(transform):
+    data = Data(pos=torch.rand(5, 3), edge_index=torch.tensor([[0, 1], [1, 0]]), y=torch.tensor([0.3, 0.7]))
+    assert transform(data).y.equal(data.y)
