@@ -27,9 +27,15 @@ def _library() -> ModuleType:
 
 
 def search(
-    points: Tensor, clouds: Clouds, queries: Tensor | None, query_clouds: Clouds, cap: int, r: float | None, loop: bool,
+    points: Tensor,
+    clouds: Clouds,
+    queries: Tensor | None,
+    query_clouds: Clouds,
+    cap: int,
+    r: float | None,
+    loop: bool,
     workers: int,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`(2, E)` pairs, the query in row 0."""
     library = _library()
     x, batch = clouds.layout.sort(points), clouds.layout.sort(clouds.batch)

@@ -38,9 +38,10 @@ else:
 
 Name = TypeVar("Name")
 _PACKAGES = {"cpu": "pointgraph.kernels.cpu", "cuda": "pointgraph.kernels.cuda"}
-_IS_FORKED = multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork"
-POOL_OWNER = None if _IS_FORKED else os.getpid()
-"""The process that has torch's threads. A forked child inherits the pool's bookkeeping, but not its threads."""
+has_thread_pool = not (multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork")
+"""False in a forked child, which inherits the bookkeeping of torch's pool but not its threads."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(has_thread_pool=False))
 
 
 class Adjacency(NamedTuple):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 
 from pointgraph import settings
-from pointgraph.modes import has_mode, is_exporting
+from pointgraph.modes import has_mode
 from pointgraph.ops import projection
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.projection import NO_NORM, NO_RESIDUAL, Affine, Norm, Residual
@@ -54,7 +54,7 @@ def is_stock(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
 
 def is_ordinary_call() -> bool:
     """Whether nothing watches each module or each of torch's functions."""
-    if not settings.current().fusion or has_mode() or is_exporting() or _has_global_hook():
+    if not settings.current().fusion or has_mode() or _has_global_hook():
         return False
     return F.linear is torch._C._nn.linear
 

@@ -13,6 +13,8 @@ from pointgraph.kernels.operands import Projection, Results
 from pointgraph.modes import autocast_dtype, needs_grad
 from pointgraph.ops.define import Operation
 
+Maybe = Tensor | None
+
 
 class Affine(NamedTuple):
     """`x @ weight.T + bias`."""
@@ -51,7 +53,7 @@ def linear(
     x: Tensor, affine: Affine, *, norm: Norm = NO_NORM, residual: Residual = NO_RESIDUAL, pieces: int = 1
 ) -> list[Tensor]:
     """`residual.add(affine(norm(x)))`, its columns split into up to 3 `pieces`. Only one piece takes a residual."""
-    return _run(_linear, _operands(x, affine, norm, residual, pieces))
+    return _run(_linear, Projection(*_shared_operands(x, affine, norm, residual), pieces))
 
 
 def mlp(
@@ -66,18 +68,15 @@ def mlp(
 ) -> Tensor:
     """`residual.add(second(dropout(activation(first(norm(x))))))`, for one of `ACTIVATIONS`."""
     trains = needs_grad(x, *first, *second, norm.weight, norm.bias)
-    operands = _operands(x, first, norm, residual, pieces=1)._replace(
-        activation=activation, hidden_dropout_p=dropout_p, out_weight=second.weight, out_bias=second.bias, trains=trains
-    )
-    return _run(_mlp, operands)[0]
+    shared = _shared_operands(x, first, norm, residual)
+    return _run(_mlp, Projection(*shared, 1, activation, dropout_p, second.weight, second.bias, trains=trains))[0]
 
 
-def _operands(x: Tensor, affine: Affine, norm: Norm, residual: Residual, pieces: int) -> Projection:
-    (weight, bias), (norm_weight, norm_bias, eps), (added, row_scale, dropout_p) = affine, norm, residual
-    other, cast = None if added is x else added, autocast_dtype(x)
-    return Projection(
-        x, weight, bias, norm_weight, norm_bias, eps, other, added is x, row_scale, dropout_p, cast, pieces
-    )
+def _shared_operands(
+    x: Tensor, affine: Affine, norm: Norm, residual: Residual
+) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, float | None, Maybe, bool, Maybe, float, torch.dtype | None]:
+    added, row_scale, dropout_p = residual
+    return x, *affine, *norm, None if added is x else added, added is x, row_scale, dropout_p, autocast_dtype(x)
 
 
 def _run(operation: Operation[Projection], operands: Projection) -> list[Tensor]:

@@ -1,9 +1,8 @@
 """Checking an edge list and grouping it by node."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels import Adjacency
@@ -16,20 +15,30 @@ _BAD, _UNSORTED = range(2)
 
 @Kernel
 def _narrow(
-    start: int, stop: int, edge_index: Any, num_sources: int, source_batch: Any, target_batch: Any, edges: Any,
-    ptr: Any, edge_id: Any, findings: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    edge_index: ndarray,
+    num_sources: int,
+    source_batch: ndarray | None,
+    target_batch: ndarray | None,
+    edges: ndarray,
+    ptr: ndarray,
+    edge_id: ndarray,
+    findings: ndarray,
+) -> None:
     """Check and copy the edges. If they turn out sorted by target, as searches leave them, they are grouped too."""
     span, num_targets = range(np.uint64(start), np.uint64(stop)), len(ptr) - 1
-    bad: Any = False
+    bad: bool | np.bool_ = False
     for edge in span:  # Read as unsigned, a negative index is out of range too.
         source, target = np.uint64(np.int64(edge_index[0, edge])), np.uint64(np.int64(edge_index[1, edge]))
         bad |= (source >= np.uint64(num_sources)) | (target >= np.uint64(num_targets))
         edges[0, edge], edges[1, edge], edge_id[edge] = source, target, edge
-    if source_batch is not None and not bad:
+    if source_batch is not None and target_batch is not None and not bad:
         for edge in span:
             bad |= source_batch[np.uint32(edges[0, edge])] != target_batch[np.uint32(edges[1, edge])]
-    node: Any = max(np.int64(edge_index[1, start - 1]), -1) if start else -1  # Another task checks that edge.
+    node: int | np.int64 = (
+        max(np.int64(edge_index[1, start - 1]), -1) if start else -1
+    )  # Another task checks that edge.
     unsorted = edges[1, start] < node
     for edge in range(np.uint64(start + 1), np.uint64(stop)):
         unsorted |= edges[1, edge] < edges[1, edge - np.uint64(1)]
@@ -45,7 +54,7 @@ def _narrow(
 
 
 @Kernel
-def _group(edges: Any, side: int, ptr: Any, neighbor: Any, edge_id: Any) -> None:
+def _group(edges: ndarray, side: int, ptr: ndarray, neighbor: ndarray, edge_id: ndarray) -> None:
     """A stable counting sort."""
     owner, other, count = edges[side], edges[1 - side], np.uint64(edges.shape[1])
     ptr.fill(0)

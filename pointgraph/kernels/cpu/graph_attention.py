@@ -6,10 +6,10 @@ a fixed order of summation, so results do not depend on the number of threads.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu.runtime import threads
@@ -38,10 +38,31 @@ _LOOKAHEAD = 16  # Edges between asking for a row and using it.
 
 @Kernel
 def _forward(
-    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, key: Any, value: Any, bias: Any,
-    dropout: Any, edge_query: Any, edge_attr: Any, out: Any, edge_out: Any, weights: Any, scale: float, lowest: float,
-    heads: Any, size: Any, width: Any, features: Any, edge_width: Any, pack: Any, pack_width: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    ptr: ndarray,
+    neighbor: ndarray,
+    edge_id: ndarray,
+    query: ndarray,
+    key: ndarray,
+    value: ndarray,
+    bias: ndarray,
+    dropout: ndarray,
+    edge_query: ndarray | None,
+    edge_attr: ndarray | None,
+    out: ndarray,
+    edge_out: ndarray | None,
+    weights: ndarray,
+    scale: float,
+    lowest: float,
+    heads: Const,
+    size: Const,
+    width: Const,
+    features: Const,
+    edge_width: Const,
+    pack: Const,
+    pack_width: Const,
+) -> None:
     degree = 0
     for row in range(start, stop):
         degree = max(degree, ptr[row + 1] - ptr[row])
@@ -96,11 +117,31 @@ def _forward(
 
 @Kernel
 def _backward_by_target(
-    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, key: Any, value: Any, dropout: Any, edge_query: Any,
-    edge_attr: Any, weights: Any, grad_out: Any, grad_edge_out: Any, grad_weights: Any, grad_query: Any,
-    grad_logits: Any, grad_edge_query: Any, grad_edge_attr: Any, scale: float,
-    heads: Any, size: Any, width: Any, features: Any, edge_width: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    ptr: ndarray,
+    neighbor: ndarray,
+    edge_id: ndarray,
+    key: ndarray,
+    value: ndarray,
+    dropout: ndarray,
+    edge_query: ndarray | None,
+    edge_attr: ndarray | None,
+    weights: ndarray,
+    grad_out: ndarray,
+    grad_edge_out: ndarray | None,
+    grad_weights: ndarray,
+    grad_query: ndarray,
+    grad_logits: ndarray,
+    grad_edge_query: ndarray,
+    grad_edge_attr: ndarray,
+    scale: float,
+    heads: Const,
+    size: Const,
+    width: Const,
+    features: Const,
+    edge_width: Const,
+) -> None:
     last_slot = len(neighbor) - 1
     for row in range(start, stop):
         for head in range(0, weights.shape[1], heads):
@@ -147,9 +188,23 @@ def _backward_by_target(
 
 @Kernel
 def _backward_by_source(
-    start: int, stop: int, ptr: Any, neighbor: Any, edge_id: Any, query: Any, dropout: Any, weights: Any, grad_out: Any,
-    grad_logits: Any, grad_key: Any, grad_value: Any, scale: float, heads: Any, size: Any, width: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    ptr: ndarray,
+    neighbor: ndarray,
+    edge_id: ndarray,
+    query: ndarray,
+    dropout: ndarray,
+    weights: ndarray,
+    grad_out: ndarray,
+    grad_logits: ndarray,
+    grad_key: ndarray,
+    grad_value: ndarray,
+    scale: float,
+    heads: Const,
+    size: Const,
+    width: Const,
+) -> None:
     last_slot = len(neighbor) - 1
     for row in range(start, stop):
         for head in range(0, weights.shape[1], heads):
@@ -172,9 +227,15 @@ def _backward_by_source(
             store(grad_value, row, column, value_total)
 
 
-def _per_edge(tensor: Tensor | None, like: np.ndarray) -> Tensor | np.ndarray:
+def _per_edge(tensor: Tensor | None, like: ndarray) -> Tensor | ndarray:
     """An absent tensor becomes an empty one, so that one compiled kernel serves with and without it."""
     return like[:0] if tensor is None else tensor.contiguous()
+
+
+@cache
+def _no_weights(heads: int, precise: torch.dtype) -> tuple[ndarray, float]:
+    """An empty table of weights, and the lowest number of its type."""
+    return np.empty((0, heads), f"f{precise.itemsize}"), torch.finfo(precise).min
 
 
 @cache
@@ -199,9 +260,10 @@ def allocate(operands: GraphAttention) -> Results:
 def forward(operands: GraphAttention, results: Results) -> None:
     query, key, value, bias, edge_query, edge_attr, dropout = operands[:7]
     (out, edge_out, weights), (_, heads, size), precise = results, query.shape, precise_dtype(query)
-    shares = np.empty((0, heads), f"f{precise.itemsize}") if weights is None else weights.numpy(force=True)
+    shares, lowest = _no_weights(heads, precise)
+    shares = shares if weights is None else weights.numpy(force=True)
     inputs = *map(as_rows, (query, key, value)), _per_edge(bias, shares), _per_edge(dropout, shares)
-    rest = *map(as_rows, (edge_query, edge_attr, out, edge_out)), shares, operands.scale, torch.finfo(precise).min
+    rest = *map(as_rows, (edge_query, edge_attr, out, edge_out)), shares, operands.scale, lowest
     constants = _shape_constants(heads, size, 1 if edge_attr is None else edge_attr.shape[1])
     _launch(_forward, operands.by_target, heads * size, *inputs, *rest, *constants)
 

@@ -6,15 +6,15 @@ reduction across lanes. Each output has one writer and a fixed order of summatio
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.runtime.jit import DTYPES, Const, Kernel, as_rows, helper, routine
-from pointgraph.kernels.cpu.runtime.simd import exp, full, load, store, sum_runs, uniform, where
+from pointgraph.kernels.cpu.runtime.simd import Lanes, exp, full, load, store, sum_runs, uniform, where
 from pointgraph.kernels.memory import empty, unexpanded
 from pointgraph.kernels.operands import Gradients, GroupAttention, Results, dropout_scale, precise_dtype
 
@@ -28,26 +28,34 @@ _LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
 
 
 @routine
-def _aligned_zeros(rows: Any, columns: Any, like: Any) -> Any:
+def _aligned_zeros(rows: int, columns: int, like: ndarray) -> ndarray:
     scratch = aligned_empty(rows, columns, like.dtype)
     scratch.fill(0)
     return scratch
 
 
 @helper
-def _row(order: Any, place: Any) -> Any:
+def _row(order: ndarray, place: int) -> np.uint64:
     return np.uint64(order[place] if len(order) else place)
 
 
 @helper
-def _gather(source: Any, order: Any, first: Any, count: Any, column: Any, head: Any, out: Any) -> None:
+def _gather(source: ndarray, order: ndarray, first: int, count: int, column: int, head: Lanes, out: ndarray) -> None:
     for i in range(count):
         store(out, i, 0, load(source, _row(order, first + i), column, head))
 
 
 @helper
 def _logits(
-    zeros: Any, keys: Any, count: Any, size: Any, tile: Any, bias: Any, order: Any, first: Any, out: Any
+    zeros: Lanes,
+    keys: ndarray,
+    count: int,
+    size: int,
+    tile: ndarray,
+    bias: ndarray,
+    order: ndarray,
+    first: int,
+    out: ndarray,
 ) -> None:
     multiply(zeros, keys, count, size, tile, 0, out, False)
     if len(bias):
@@ -56,7 +64,9 @@ def _logits(
 
 
 @helper
-def _add_mask(mask: Any, used: Any, count: Any, bias: Any, order: Any, first: Any, scratch: Any, logits: Any) -> None:
+def _add_mask(
+    mask: ndarray, used: int, count: int, bias: ndarray, order: ndarray, first: int, scratch: ndarray, logits: ndarray
+) -> None:
     transpose(mask, used, count, scratch)
     for j in range(count):
         if not len(bias) or bias[_row(order, first + j)] != -np.inf:  # Padding stays shut whatever the mask holds.
@@ -64,20 +74,22 @@ def _add_mask(mask: Any, used: Any, count: Any, bias: Any, order: Any, first: An
 
 
 @helper
-def _gather_seeds(seeds: Any, order: Any, first: Any, count: Any, head: Any, scratch: Any) -> Any:
+def _gather_seeds(seeds: ndarray, order: ndarray, first: int, count: int, head: int, scratch: ndarray) -> Lanes:
     for i in range(count):
         scratch[0, i] = seeds[_row(order, first + i), head]
     return load(scratch, 0, 0, LANES)
 
 
 @helper
-def _dropout_factors(query_seeds: Any, key_seed: Any, p: Any, kept_scale: Any, zeros: Any) -> Any:
+def _dropout_factors(query_seeds: Lanes, key_seed: int, p: float, kept_scale: float, zeros: Lanes) -> Lanes:
     """The same pairs as `seeded_dropout` drops."""
     return where(uniform(query_seeds, key_seed, zeros) < np.float32(p), 0, zeros + kept_scale)
 
 
 @Kernel
-def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, threads: int, items: Any, cuts: Any) -> int:
+def _plan(
+    query_ptr: ndarray, key_ptr: ndarray, heads: int, size: int, span: int, threads: int, items: ndarray, cuts: ndarray
+) -> int:
     """List items (group, head, first query, last query) and cut them into tasks of similar cost."""
     count = tasks = work = total = 0
     for group in range(len(query_ptr) - 1):
@@ -98,7 +110,7 @@ def _plan(query_ptr: Any, key_ptr: Any, heads: int, size: int, span: int, thread
 
 
 @helper
-def _most_keys(items: Any, first: Any, last: Any, key_ptr: Any) -> Any:
+def _most_keys(items: ndarray, first: int, last: int, key_ptr: ndarray) -> int:
     most = 0
     for item in range(first, last):
         most = max(most, key_ptr[items[item, 0] + 1] - key_ptr[items[item, 0]])
@@ -107,10 +119,30 @@ def _most_keys(items: Any, first: Any, last: Any, key_ptr: Any) -> Any:
 
 @Kernel
 def _forward(
-    task: int, _: int, items: Any, cuts: Any, query_ptr: Any, query_order: Any, key_ptr: Any, key_order: Any,
-    query: Any, key: Any, value: Any, bias: Any, mask: Any, query_seeds: Any, key_seeds: Any, out: Any, statistics: Any,
-    scale: float, dropout_p: float, kept_scale: float, lowest: float, size: Any, padded: Any,
-) -> None:  # fmt: skip
+    task: int,
+    _: int,
+    items: ndarray,
+    cuts: ndarray,
+    query_ptr: ndarray,
+    query_order: ndarray,
+    key_ptr: ndarray,
+    key_order: ndarray,
+    query: ndarray,
+    key: ndarray,
+    value: ndarray,
+    bias: ndarray,
+    mask: ndarray | None,
+    query_seeds: ndarray | None,
+    key_seeds: ndarray | None,
+    out: ndarray,
+    statistics: ndarray,
+    scale: float,
+    dropout_p: float,
+    kept_scale: float,
+    lowest: float,
+    size: Const,
+    padded: Const,
+) -> None:
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
     rows, weights = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
@@ -168,11 +200,36 @@ def _forward(
 
 @Kernel
 def _backward(
-    task: int, _: int, items: Any, cuts: Any, query_ptr: Any, query_order: Any, key_ptr: Any, key_order: Any,
-    query: Any, key: Any, value: Any, bias: Any, mask: Any, query_seeds: Any, key_seeds: Any, out: Any, statistics: Any,
-    grad_out: Any, grad_query: Any, grad_key: Any, grad_value: Any, grad_bias: Any, grad_mask: Any,
-    scale: float, dropout_p: float,    kept_scale: float, size: Any, padded: Any, piece: Any,
-) -> None:  # fmt: skip
+    task: int,
+    _: int,
+    items: ndarray,
+    cuts: ndarray,
+    query_ptr: ndarray,
+    query_order: ndarray,
+    key_ptr: ndarray,
+    key_order: ndarray,
+    query: ndarray,
+    key: ndarray,
+    value: ndarray,
+    bias: ndarray,
+    mask: ndarray | None,
+    query_seeds: ndarray | None,
+    key_seeds: ndarray | None,
+    out: ndarray,
+    statistics: ndarray,
+    grad_out: ndarray,
+    grad_query: ndarray,
+    grad_key: ndarray,
+    grad_value: ndarray,
+    grad_bias: ndarray | None,
+    grad_mask: ndarray | None,
+    scale: float,
+    dropout_p: float,
+    kept_scale: float,
+    size: Const,
+    padded: Const,
+    piece: Const,
+) -> None:
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
     keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
     grad_keys, grad_values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)

@@ -4,15 +4,14 @@ A leaf's worth of nearby queries walks the tree together, one query in each vect
 (squared float64 distance, row), so the answer does not depend on the tree.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
-from pointgraph.kernels.cpu.runtime.simd import bits, full, load, store, where
+from pointgraph.kernels.cpu.runtime.simd import Lanes, bits, full, load, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
 from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Layout
@@ -24,12 +23,12 @@ _LEAVES_PER_TASK = 64
 
 
 @helper
-def _precedes(distance: Any, row: Any, other_distance: Any, other_row: Any) -> Any:
+def _precedes(distance: Lanes, row: Lanes, other_distance: Lanes, other_row: Lanes) -> Lanes:
     return (distance < other_distance) | ((distance == other_distance) & (row < other_row))
 
 
 @helper
-def _insert(distances: Any, found: Any, last: Any, distance: Any, row: Any, fits: Any) -> None:
+def _insert(distances: ndarray, found: ndarray, last: int, distance: Lanes, row: Lanes, fits: Lanes) -> None:
     """Insertion sort in every lane at once, from rank `last` down. Rank 0 is a sentinel."""
     here_distance, here_row = load(distances, last, 0, _LANES), load(found, last, 0, _LANES)
     while bits(fits):
@@ -42,9 +41,24 @@ def _insert(distances: Any, found: Any, last: Any, distance: Any, row: Any, fits
 
 @Kernel
 def _search(
-    start: int, stop: int, ptr: Any, roots: Any, rows: Any, points: Any, boxes: Any, query_ptr: Any, first_leaf: Any,
-    query_rows: Any, query_points: Any, limit: float, skip_self: bool, offsets: Any, table: Any, counts: Any, dims: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    ptr: ndarray,
+    roots: ndarray,
+    rows: ndarray,
+    points: ndarray,
+    boxes: ndarray,
+    query_ptr: ndarray,
+    first_leaf: ndarray,
+    query_rows: ndarray,
+    query_points: ndarray,
+    limit: float,
+    skip_self: bool,
+    offsets: ndarray,
+    table: ndarray,
+    counts: ndarray,
+    dims: int,
+) -> None:
     """Write each query's neighbours at its `offsets` in `table`; with no offsets, only count those within `limit`."""
     counting = len(offsets) == 0
     stack = np.empty((MAX_DEPTH, 3), np.int64)
@@ -128,7 +142,15 @@ def _search(
 
 @Kernel
 def _write_edges(
-    start: int, stop: int, offsets: Any, table: Any, counts: Any, ends: Any, loop: bool, queries: Any, neighbors: Any
+    start: int,
+    stop: int,
+    offsets: ndarray,
+    table: ndarray,
+    counts: ndarray,
+    ends: ndarray,
+    loop: bool,
+    queries: ndarray,
+    neighbors: ndarray,
 ) -> None:
     for row in range(start, stop):
         first = ends[row] - counts[row]
@@ -153,7 +175,7 @@ class Search:
         self._dims = tree.specialised(points.shape[1])
         self._arguments = (*forest, asking.ptr, first_leaf, asking.rows, asking.points, limit, queries is None)
 
-    def _run(self, offsets: np.ndarray, table: np.ndarray) -> np.ndarray:
+    def _run(self, offsets: ndarray, table: ndarray) -> ndarray:
         counts = np.empty(self._num_queries, np.int64)
         grain = max(_LEAVES_PER_TASK * 3 // max(self._dims, 3), 1)
         _search.parallel(self._leaves, grain, *self._arguments, offsets, table, counts, self._dims)

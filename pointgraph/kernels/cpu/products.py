@@ -1,12 +1,11 @@
 """Matrix products and transposes of small tiles, for use inside kernels."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy import ndarray
 
 from pointgraph.kernels.cpu.runtime.jit import helper, routine
-from pointgraph.kernels.cpu.runtime.simd import load, store, transpose_square
+from pointgraph.kernels.cpu.runtime.simd import Lanes, load, store, transpose_square
 
 LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """Eight accumulators of this many floats must fit in the registers."""
@@ -14,7 +13,7 @@ _SQUARE = min(LANES, 16)
 
 
 @routine
-def aligned_empty(rows: Any, columns: Any, dtype: Any) -> Any:
+def aligned_empty(rows: int, columns: int, dtype: type | np.dtype) -> ndarray:
     """Scratch space that starts on a cache line."""
     block = np.empty(rows * columns + 16, dtype)
     first = -np.int64(block.ctypes.data) % 64 // block.itemsize
@@ -22,7 +21,7 @@ def aligned_empty(rows: Any, columns: Any, dtype: Any) -> Any:
 
 
 @routine
-def transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
+def transpose(source: ndarray, rows: int, columns: int, out: ndarray) -> None:
     """`out[:columns, :rows] = source[:rows, :columns].T`."""
     whole_rows, whole_columns = rows - rows % _SQUARE, columns - columns % _SQUARE
     for row in range(0, whole_rows, _SQUARE):
@@ -34,7 +33,9 @@ def transpose(source: Any, rows: Any, columns: Any, out: Any) -> None:
 
 
 @helper
-def multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: Any, out: Any, add: Any) -> None:
+def multiply(
+    zeros: Lanes, left: ndarray, rows: int, depth: int, right: ndarray, column: int, out: ndarray, add: bool
+) -> None:
     """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns.
 
     `out` needs room for `rows` rounded up to 8: the spare ones repeat the last.
@@ -58,7 +59,7 @@ def multiply(zeros: Any, left: Any, rows: Any, depth: Any, right: Any, column: A
 
 
 @helper
-def _put(out: Any, row: Any, column: Any, first: Any, second: Any, add: Any) -> None:
+def _put(out: ndarray, row: np.uint64, column: int, first: Lanes, second: Lanes, add: bool) -> None:
     below = row + np.uint64(1)
     store(out, row, column, first + load(out, row, column, first) if add else first)
     store(out, below, column, second + load(out, below, column, second) if add else second)

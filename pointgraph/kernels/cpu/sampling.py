@@ -3,11 +3,10 @@
 Each tree node remembers its farthest point, and a new sample visits only the nodes that it could bring closer.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu import tree
@@ -22,7 +21,7 @@ _POINTS_PER_TASK = 8192
 
 
 @helper
-def _box_distance(boxes: Any, node: Any, centre: Any, dims: Any) -> Any:
+def _box_distance(boxes: ndarray, node: int, centre: ndarray, dims: int) -> float:
     distance = 0.0
     for axis in range(dims):
         low, high, x = boxes[node, axis], boxes[node, dims + axis], centre[axis]
@@ -32,7 +31,9 @@ def _box_distance(boxes: Any, node: Any, centre: Any, dims: Any) -> Any:
 
 
 @helper
-def _update_leaf(leaves: Any, leaf: Any, centre: Any, rows: Any, begin: Any, dims: Any) -> Any:
+def _update_leaf(
+    leaves: ndarray, leaf: int, centre: ndarray, rows: ndarray, begin: int, dims: int
+) -> tuple[float, int]:
     """Bring a leaf's gaps down to their distances from `centre`. Returns the largest, and its place."""
     distances = full(leaves, _LEAF_SIZE, 0)
     for axis in range(dims):
@@ -51,9 +52,21 @@ def _update_leaf(leaves: Any, leaf: Any, centre: Any, rows: Any, begin: Any, dim
 
 @Kernel
 def _sample(
-    start: int, stop: int, ptr: Any, roots: Any, rows: Any, points: Any, boxes: Any, first_rows: Any, out_ptr: Any,
-    leaves: Any, node_gap: Any, node_place: Any, out: Any, dims: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    ptr: ndarray,
+    roots: ndarray,
+    rows: ndarray,
+    points: ndarray,
+    boxes: ndarray,
+    first_rows: ndarray,
+    out_ptr: ndarray,
+    leaves: ndarray,
+    node_gap: ndarray,
+    node_place: ndarray,
+    out: ndarray,
+    dims: int,
+) -> None:
     """A row of `leaves` holds a leaf's squared gaps to the samples, then its coordinates, an axis at a time."""
     stack, centre = np.empty((2 * MAX_DEPTH, 3), np.int64), np.empty(dims)
     for cloud in range(start, stop):
@@ -107,8 +120,15 @@ def farthest_points(points: Tensor, layout: Layout, first_rows: Tensor, counts: 
     out = np.empty(out_ptr[-1], np.int64)
     leaves = empty((nodes // 2, (points.shape[1] + 1) * _LEAF_SIZE), torch.from_numpy(forest.points))
     _sample.parallel(
-        clouds, 1 + clouds * _POINTS_PER_TASK // len(points), *forest, first_rows, out_ptr,
-        leaves, np.full(nodes, np.inf),
-        np.empty(nodes, np.int64), out, tree.specialised(points.shape[1]),
-    )  # fmt: skip
+        clouds,
+        1 + clouds * _POINTS_PER_TASK // len(points),
+        *forest,
+        first_rows,
+        out_ptr,
+        leaves,
+        np.full(nodes, np.inf),
+        np.empty(nodes, np.int64),
+        out,
+        tree.specialised(points.shape[1]),
+    )
     return torch.from_numpy(out)

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 def _whole_steps(x: Tensor) -> Tensor:
-    return F.pad(x, (0, 0, 0, spare)) if (spare := -len(x) % ROW_STEP) else x
+    return F.pad(x, (0, 0, 0, spare)) if (spare := -x.shape[0] % ROW_STEP) else x
 
 
 def _suits_onednn(x: Tensor, columns: int) -> bool:
@@ -38,14 +38,17 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _suits_onednn(x, len(weight)):
+    if not _suits_onednn(x, weight.shape[0]):
         return F.linear(x, weight, bias)
-    return _onednn_linear(_whole_steps(x), weight, bias)[: len(x)]
+    out = _onednn_linear(padded := _whole_steps(x), weight, bias)
+    return out if padded is x else out[: x.shape[0]]
 
 
 def _linear_backward(grad: Tensor, x: Tensor, weight: Tensor, name: str, wanted: list[str]) -> dict[str, Tensor]:
     """The gradients of `x` and, if they are `wanted`, of the weight called `name` and of its bias."""
-    wins = _HAS_AVX512 and _suits_onednn(x, len(weight))  # It copies transposed operands, which AVX2 does not repay.
+    wins = _HAS_AVX512 and _suits_onednn(
+        x, weight.shape[0]
+    )  # It copies transposed operands, which AVX2 does not repay.
     grads = {"x": _linear(grad, weight.t(), None) if wins else grad @ weight}
     if (bias_name := name.replace("weight", "bias")) in wanted:
         grads[bias_name] = grad.sum(0)
@@ -119,13 +122,16 @@ def forward(operands: Projection, results: list[Tensor | None]) -> None:
     operands, residual = _cast(operands), operands.x if operands.adds_input else operands.residual
     kept, pieces = results[0], [piece for piece in results[1:] if piece is not None]
 
+    if operands.x.shape[0] <= MIN_ROWS:  # One slice, so nothing has to be copied.
+        hidden, out = _branch(operands, slice(None))
+        out = out if residual is None else residual + out
+        parts = [out] if len(pieces) == 1 else out.chunk(len(pieces), 1)
+        results[:] = None if kept is None else hidden, *[part.detach() for part in parts]  # A view cannot be changed.
+        return
+
     def work(spans: list[slice]) -> None:
         for span in spans:
             hidden, out = _branch(operands, span)
-            if len(out) == len(pieces[0]):  # Nothing has to be copied. Autograd's views could not be changed in place.
-                out = out if residual is None else residual + out
-                results[:] = None if kept is None else hidden, *[piece.detach() for piece in out.chunk(len(pieces), 1)]
-                return
             if kept is not None:
                 kept[span] = hidden
             if residual is not None:

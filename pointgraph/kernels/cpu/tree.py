@@ -5,9 +5,10 @@ the shape follows from the sizes alone. Every leaf but a cloud's last is full. E
 which keeps piles of duplicates as cheap as any other points.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, helper
@@ -18,15 +19,15 @@ _SUBTREE_POINTS = 8192  # Larger nodes split one level at a time, so that all th
 
 
 class Forest(NamedTuple):
-    ptr: np.ndarray
+    ptr: ndarray
     """`(B + 1,)` each cloud's places."""
-    roots: np.ndarray
+    roots: ndarray
     """`(B + 1,)` each cloud's first node."""
-    rows: np.ndarray
+    rows: ndarray
     """`(N,)` the caller's row at each place."""
-    points: np.ndarray
+    points: ndarray
     """`(N, D)` float64 coordinates at each place."""
-    boxes: np.ndarray
+    boxes: ndarray
     """`(nodes, 2 D + 3)` lower corner, upper corner, lowest row, split axis and split coordinate."""
 
 
@@ -36,14 +37,14 @@ def specialised(dims: int) -> int:
 
 
 @helper
-def children(node: Any, begin: Any, end: Any, leaf_size: Any) -> Any:
+def children(node: int, begin: int, end: int, leaf_size: int) -> tuple[int, int]:
     """The place where a node's run is cut, and its right child."""
     left_leaves = (end - begin + leaf_size - 1) // leaf_size // 2
     return begin + left_leaves * leaf_size, node + 2 * left_leaves
 
 
 @helper
-def _select(keys: Any, rows: Any, begin: Any, end: Any, nth: Any) -> None:
+def _select(keys: ndarray, rows: ndarray, begin: int, end: int, nth: int) -> None:
     """Put the pairs (key, row) that are smaller than the `nth` before it."""
     state = np.uint64(end - begin)
     while end - begin > 1:
@@ -67,14 +68,24 @@ def _select(keys: Any, rows: Any, begin: Any, end: Any, nth: Any) -> None:
         keys[cut], rows[cut] = pivot, pivot_row
         if np.int64(cut) == nth:
             return
-        begin, end = (np.int64(cut) + 1, end) if np.int64(cut) < nth else (begin, np.int64(cut))
+        place = int(np.int64(cut))
+        begin, end = (place + 1, end) if place < nth else (begin, place)
 
 
 @Kernel
 def _grow(
-    start: int, stop: int, tasks: Any, deferred: Any, source: Any, rows: Any, keys: Any, points: Any, boxes: Any,
-    leaf_size: Any, dims: Any,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    tasks: ndarray,
+    deferred: ndarray,
+    source: ndarray,
+    rows: ndarray,
+    keys: ndarray,
+    points: ndarray,
+    boxes: ndarray,
+    leaf_size: int,
+    dims: int,
+) -> None:
     stack = np.empty((MAX_DEPTH, 3), np.int64)
     for task in range(start, stop):
         stack[0, 0], stack[0, 1], stack[0, 2] = tasks[task, 0], tasks[task, 1], tasks[task, 2]
@@ -126,8 +137,17 @@ def build(points: Tensor, layout: Layout, leaf_size: int) -> Forest:
     while len(tasks := tasks[tasks[:, 2] > tasks[:, 1]]):
         deferred = np.zeros((2 * len(tasks), 3), np.int64)
         _grow.parallel(
-            len(tasks), 1 + len(tasks) * _SUBTREE_POINTS // (2 * count), tasks, deferred, source, rows, keys,
-            forest.points, forest.boxes, Const(leaf_size), specialised(dims),
-        )  # fmt: skip
+            len(tasks),
+            1 + len(tasks) * _SUBTREE_POINTS // (2 * count),
+            tasks,
+            deferred,
+            source,
+            rows,
+            keys,
+            forest.points,
+            forest.boxes,
+            Const(leaf_size),
+            specialised(dims),
+        )
         tasks = deferred
     return forest

@@ -5,7 +5,6 @@ Torch's stable C interface lends its pool, which also makes kernels follow `torc
 """
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,8 +16,8 @@ from numba.core import cgutils
 from numba.core.callconv import Status, errcode_t, excinfo_ptr_t
 from numba.extending import intrinsic
 
+from pointgraph import kernels
 from pointgraph.checks import warn_once
-from pointgraph.kernels import POOL_OWNER
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Pool = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Worker, ctypes.c_void_p)
@@ -48,7 +47,7 @@ Item = TypeVar("Item")
 
 def available() -> int:
     """Threads that may be used."""
-    return torch.get_num_threads() if POOL and os.getpid() == POOL_OWNER else 1
+    return torch.get_num_threads() if POOL and kernels.has_thread_pool else 1
 
 
 def count_tasks(work: int, least: int, usual: int) -> int:
