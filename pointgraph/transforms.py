@@ -10,7 +10,7 @@ from pointgraph.checks import check_count, check_length
 from pointgraph.geometry import curve_order, knn_graph, radius_graph
 from pointgraph.geometry.curves import check_order
 from pointgraph.geometry.neighbors import check_radius
-from pointgraph.geometry.voxels import voxelize
+from pointgraph.geometry.voxels import Origin, check_origin, voxelize
 
 __all__ = ["KNNGraph", "RadiusGraph", "SpatialSort", "VoxelSubsample"]
 
@@ -109,15 +109,18 @@ class VoxelSubsample(BaseTransform):
     """Keep the first point of each voxel, with its attributes and the edges among the points kept.
 
     Args:
-        voxel_size: A voxel's side. The grid starts at the cloud's lowest corner.
+        voxel_size: A voxel's side.
+        origin: As in `VoxelPool`.
     """
 
-    def __init__(self, voxel_size: float) -> None:
-        self.voxel_size = check_length("voxel_size", voxel_size)
+    def __init__(self, voxel_size: float, *, origin: Origin = None) -> None:
+        self.voxel_size, self.origin = check_length("voxel_size", voxel_size), check_origin(origin)
 
     def forward(self, data: Data) -> Data:
         _refuse_batch(data)
-        return _renumbered(data, voxelize(_positions(data), self.voxel_size, data.batch).first.sort().values)
+        return _renumbered(
+            data, voxelize(_positions(data), self.voxel_size, data.batch, self.origin).first.sort().values
+        )
 
     def __repr__(self) -> str:
         return f"VoxelSubsample({self.voxel_size})"

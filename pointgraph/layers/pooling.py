@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pointgraph.checks import check_length
-from pointgraph.geometry.voxels import voxelize
+from pointgraph.geometry.voxels import Origin, check_origin, voxelize
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.ops.segments import check_reduction, reduce_segments
 from pointgraph.tokens import Points
@@ -31,11 +31,13 @@ class Pooled(NamedTuple):
 
 
 class VoxelPool(nn.Module):
-    """Merge the points of each voxel. The grid starts at each cloud's own lowest corner.
+    """Merge the points of each voxel.
 
     Args:
         voxel_size: A voxel's side, in the units of `pos`.
         reduce: `"max"`, `"mean"` or `"sum"`, for the features.
+        origin: A corner of the grid: one number, or one for each axis. By default the grid starts at each cloud's own
+            lowest corner, so that tiles, crops and stray points move it.
 
     Example:
         >>> pooled = VoxelPool(1.0)(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([[0.0], [0.5], [2.0]]))
@@ -43,9 +45,10 @@ class VoxelPool(nn.Module):
         ([[3.0], [5.0]], [[3.0], [3.0], [5.0]])
     """
 
-    def __init__(self, voxel_size: float, reduce: str = "max") -> None:
+    def __init__(self, voxel_size: float, reduce: str = "max", *, origin: Origin = None) -> None:
         super().__init__()
         self.voxel_size, self.reduce = check_length("voxel_size", voxel_size), check_reduction(reduce)
+        self.origin = check_origin(origin)
 
     def reset_parameters(self) -> None:
         """There are none."""
@@ -53,9 +56,9 @@ class VoxelPool(nn.Module):
     def forward(self, x: Points, pos: Tensor | None = None, batch: Tensor | None = None) -> Pooled:
         """Pool a `Data` object, or `(N, C)` features with their coordinates and cloud ids."""
         x, pos, clouds = read_point_input(x, pos, batch)
-        voxels = voxelize(pos, self.voxel_size, None if clouds.is_single else clouds.batch)
+        voxels = voxelize(pos, self.voxel_size, None if clouds.is_single else clouds.batch, self.origin)
         features = reduce_segments(x, voxels.index, voxels.first.shape[0], self.reduce)
         return Pooled(features, voxels.centroids(pos), voxels.batch, voxels.index)
 
     def extra_repr(self) -> str:
-        return f"{self.voxel_size}, reduce={self.reduce!r}"
+        return f"{self.voxel_size}, reduce={self.reduce!r}" + ("" if self.origin is None else f", origin={self.origin}")

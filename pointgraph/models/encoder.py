@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pointgraph.checks import check_count, check_length
 from pointgraph.clouds import Clouds
+from pointgraph.geometry.voxels import Origin
 from pointgraph.layers import VoxelPool, fusion
 from pointgraph.layers.context import Cache
 from pointgraph.layers.point_input import read_point_input
@@ -47,6 +48,7 @@ class PointEncoder(nn.Module):
         drop_path: As in `TransformerBlock`.
         readout: `"max"`, `"mean"` or `"sum"` over a cloud's last voxels. An empty cloud reads zeros.
         checkpoint: Recompute each block in backward instead of keeping its activations.
+        origin: As in `VoxelPool`: a corner that the grids of all stages share.
 
     Example:
         >>> model = PointEncoder(0, 10, voxel_size=0.05, channels=(16, 32))
@@ -69,6 +71,7 @@ class PointEncoder(nn.Module):
         drop_path: float = 0.0,
         readout: str = "mean",
         checkpoint: bool = False,
+        origin: Origin = None,
     ) -> None:
         super().__init__()
         count = check_count("len(channels)", len(channels))
@@ -87,7 +90,9 @@ class PointEncoder(nn.Module):
             for row, depth in zip(rows, per_stage("depths", depths, count), strict=True)
         )
         self.stem = nn.Linear(max(in_channels, 1), channels[0])
-        self.pools = nn.ModuleList(VoxelPool(size, "max" if stage else "mean") for stage, size in enumerate(sizes))
+        self.pools = nn.ModuleList(
+            VoxelPool(size, "max" if stage else "mean", origin=origin) for stage, size in enumerate(sizes)
+        )
         self.widen = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(narrow), nn.Linear(narrow, wide)) for narrow, wide in pairwise(channels)
         )

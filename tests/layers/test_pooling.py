@@ -50,3 +50,24 @@ def test_patches_are_random_only_in_training():
     state = torch.get_rng_state()
     assert embed.eval()(data).x.equal(embed(data).x) and torch.get_rng_state().equal(state)
     assert data.x is None
+
+
+@pytest.mark.parametrize("origin", [0, (0.1, -7, 6e6), torch.tensor([0.5, 0.25, 9.0])], ids=str)
+def test_an_origin_fixes_the_grid(origin):
+    x, pos, batch = ragged([60, 40], shuffle=True, dtype=torch.float64)
+    pos = pos * 3 - 1.5
+    cells = ((pos - torch.as_tensor(origin, dtype=pos.dtype)) / 0.7).floor().long()
+    expected = torch.cat([batch[:, None], cells], dim=1).unique(dim=0, return_inverse=True)[1]
+    assert pg.VoxelPool(0.7, origin=origin)(x, pos, batch).inverse.equal(expected)
+
+
+def test_a_stray_point_does_not_move_a_models_grid():
+    x, pos, _ = ragged([200])
+    model, stray = pg.PointUNet(x.shape[1], 3, 0.1, (16, 16), neighborhoods=pg.KNN(4), origin=0), pos[:1] - 30.033
+    close(model(torch.cat([x, x[:1]]), torch.cat([pos, stray]))[:200], model(x, pos))
+
+
+@pytest.mark.parametrize("origin", [(0, 0), float("nan"), "zero", ()])
+def test_a_bad_origin(origin):
+    with pytest.raises(ValueError, match="`origin` must be"):
+        pg.VoxelPool(1.0, origin=origin)(*ragged([5]))
