@@ -36,9 +36,7 @@ def _narrow(
     if source_batch is not None and target_batch is not None and not bad:
         for edge in span:
             bad |= source_batch[np.uint32(edges[0, edge])] != target_batch[np.uint32(edges[1, edge])]
-    node: int | np.int64 = (
-        max(np.int64(edge_index[1, start - 1]), -1) if start else -1
-    )  # Another task checks that edge.
+    node = max(int(edge_index[1, start - 1]), -1) if start else -1  # Another task checks that edge.
     unsorted = edges[1, start] < node
     for edge in range(np.uint64(start + 1), np.uint64(stop)):
         unsorted |= edges[1, edge] < edges[1, edge - np.uint64(1)]

@@ -178,7 +178,7 @@ def _forward(
                 for j in range(count):
                     weight = exp(load(weights, j, 0, zeros) - top)
                     added += weight
-                    if query_seeds is not None:
+                    if key_seeds is not None:
                         seed = key_seeds[_row(key_order, first_key + block + j), head]
                         weight *= _dropout_factors(seeds, seed, dropout_p, kept_scale, zeros)
                     store(weights, j, 0, weight)
@@ -273,7 +273,7 @@ def _backward(
                 for j in range(count):
                     weight = exp(load(weights, j, 0, zeros) - top) * inverse
                     kept, grad = weight, load(grads, j, 0, zeros)
-                    if query_seeds is not None:
+                    if key_seeds is not None:
                         seed = key_seeds[_row(key_order, first_key + block + j), head]
                         factor = _dropout_factors(seeds, seed, dropout_p, kept_scale, zeros)
                         kept, grad = kept * factor, grad * factor
