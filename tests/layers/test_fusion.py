@@ -20,7 +20,7 @@ def sliced(monkeypatch):
 
     def switch_on():
         monkeypatch.setattr(projection, "MAX_TILED_WIDTH", 0)
-        monkeypatch.setattr(projection, "MIN_SLICED_WORK", 1)
+        monkeypatch.setattr(engine, "wins", lambda operands: True)
         for name, value in {"_ONEDNN_MIN_WORK": 1, "MIN_ROWS": 4, "ROW_STEP": 2, "_ELEMENTS_PER_THREAD": 1}.items():
             monkeypatch.setattr(engine, name, value)
 

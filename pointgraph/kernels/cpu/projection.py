@@ -8,8 +8,6 @@ from pointgraph.kernels.operands import Gradients, Projection, Results
 
 SAVED = (0,)
 MAX_TILED_WIDTH = 256
-MIN_SLICED_WORK = 2**22
-"""Rows x channels squared, below which slicing costs more than it saves."""
 
 
 def _is_tiled(operands: Projection) -> bool:
@@ -20,14 +18,14 @@ def _is_tiled(operands: Projection) -> bool:
 
 def serves(operands: Projection) -> bool:
     """Whether this is faster than the plain definition. A compiler slices for itself."""
-    x = operands.x
-    return _is_tiled(operands) or (not torch.compiler.is_compiling() and x.numel() * x.shape[1] >= MIN_SLICED_WORK)
+    return _is_tiled(operands) or (not torch.compiler.is_compiling() and sliced.wins(operands))
 
 
 def allocate(operands: Projection) -> Results:
-    """Backward recomputes the hidden layer, unless the product costs more than the memory does."""
-    is_costly = operands.x.shape[1] > MAX_TILED_WIDTH or operands.x.dtype is torch.float64
-    return operands.allocate(with_hidden=is_costly and operands.trains and operands.out_weight is not None)
+    """Tiles recompute the hidden layer in backward. For torch's products, that costs more than keeping it does."""
+    return operands.allocate(
+        with_hidden=operands.trains and operands.out_weight is not None and not _is_tiled(operands)
+    )
 
 
 def forward(operands: Projection, results: list[Tensor | None]) -> None:

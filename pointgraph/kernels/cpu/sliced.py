@@ -16,12 +16,21 @@ from pointgraph.kernels.operands import Gradients, Projection, precise_dtype
 
 MIN_ROWS = 1024  # In a full slice: fewer would spend the time on reading wide weights.
 _ELEMENTS_PER_THREAD = 2**19  # Of the widest intermediate: small enough to stay cached, large enough to hide Python.
+_MIN_BYTES = 2**23  # Smaller inputs stay cached without slicing.
 _MAX_SHARES = 8  # More threads than this would queue for the interpreter's lock.
 # oneDNN uses the full vector width on every x86 processor, where the default BLAS does so only on Intel's.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_MIN_WORK = 2**22  # Multiply-adds below which its call costs more than it saves.
 Result = TypeVar("Result")
+
+
+def wins(operands: Projection) -> bool:
+    """Whether this beats whole tensors: through the cache, or through oneDNN's wider vectors."""
+    x = operands.x
+    if x.dtype is not torch.float32 or operands.cast is not None:
+        return x.numel() * (operands.cast or x.dtype).itemsize >= _MIN_BYTES
+    return x.shape[0] >= MIN_ROWS or (_HAS_AVX512 and _suits_onednn(x, x.shape[1]))
 
 
 def _whole_steps(x: Tensor) -> Tensor:
