@@ -19,13 +19,13 @@ test-cluster: .venv/has-test $(CLUSTER)
 	PYTHONPATH=$(CLUSTER) $(PYTEST) --require cluster -m "not triton"
 
 test-triton: .venv/has-test $(TRITON)
-	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) --require triton -m "triton and not slow" tests/kernels/cuda
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) --require triton -m "triton and not slow"
 	PYTHONPATH=$(TRITON) $(PYTEST) --require triton tests/kernels/cuda/test_compile.py
 
-# Uses the interpreter as it is and installs nothing, so it needs no network.
+# Uses the interpreter as it is and installs nothing, so it needs no network. Compiling takes most of the time.
 DEVICE ?= cuda
 test-cuda:
-	$(PYTHON) -m pytest -q --device $(DEVICE) -m "not slow"
+	$(PYTHON) -m pytest -q -n 8 --device $(DEVICE) -m "not slow"
 	$(PYTHON) -m benchmarks --device $(DEVICE) accelerator
 
 test-wheel: .venv/has-docs

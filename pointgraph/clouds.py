@@ -1,5 +1,7 @@
 """Which cloud each row belongs to."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,14 @@ from pointgraph.ops.define import index_operator, unknown_size
 
 MAX_CLOUDS = 2**26
 """Cloud ids stay below this, because skipped ids count as empty clouds."""
+
+
+class _Summary(NamedTuple):
+    """What else an accelerator is asked about the ids while the count is read, since each read is a wait."""
+
+    is_sorted: bool
+    longest: int | None
+    """Rows in the largest cloud, if the ids are sorted and no cloud is empty."""
 
 
 class Clouds:
@@ -25,6 +35,8 @@ class Clouds:
         count: Number of clouds, if the caller knows of trailing empty ones.
         name: What the caller calls `batch`, for error messages.
     """
+
+    _summary: _Summary | None = None
 
     def __init__(
         self, batch: Tensor | None, num_rows: int, device: torch.device, count: int | None = None, name: str = "batch"
@@ -75,6 +87,11 @@ class Clouds:
         """A copy that later changes to the caller's `batch` cannot reach."""
         clouds = Clouds(None, self.num_rows, device, self._stated_count, self.name)
         clouds.shape, clouds.is_single, clouds._count = self.shape, self.is_single, self._count
+        clouds._summary = self._summary
+        if self._layout is not None and self._batch is not None:  # Nothing changes these in place.
+            clouds._layout = Layout(
+                self._layout.ptr.to(device), None if self._layout.order is None else self._layout.order.to(device)
+            )
         clouds._batch = None if self._batch is None else self._batch.to(device, copy=True)
         return clouds
 
@@ -115,7 +132,12 @@ class Clouds:
         return self._count
 
     def _read_count(self) -> int:
-        lowest, highest = map(int, self.batch.aminmax()) if self.num_rows else (0, -1)
+        ids, rest = self.batch.contiguous(), []
+        if ids.is_cpu or self.num_rows < 2:
+            lowest, highest = map(int, ids.aminmax()) if self.num_rows else (0, -1)
+        else:
+            runs = torch.searchsorted(ids, ids, right=True) - torch.searchsorted(ids, ids)
+            lowest, highest, *rest = torch.stack([*ids.aminmax(), *ids.diff().aminmax(), runs.max()]).tolist()
         count = highest + 1 if self._stated_count is None else self._stated_count
         if lowest < 0:
             raise ValueError(f"`{self.name}` must not be negative, got cloud id {lowest}")
@@ -126,6 +148,10 @@ class Clouds:
                 f"`{self.name}` implies {count:,} clouds, past the limit of {MAX_CLOUDS:,}; "
                 f"renumber the ids with `{self.name}.unique(return_inverse=True)[1]`"
             )
+        if rest:
+            least_step, most_step, longest = rest
+            is_filled = least_step >= 0 and most_step <= 1 and (lowest, highest) == (0, count - 1)
+            self._summary = _Summary(least_step >= 0, longest if is_filled else None)
         return count
 
     @property
@@ -143,7 +169,8 @@ class Clouds:
         bounds = torch.arange(self.count + 1, device=self.device)
         if self.shape is not None:
             return Layout(bounds * self.shape[1], None)
-        ids, order = (self.batch, None) if (self.batch.diff() >= 0).all() else self.batch.sort(stable=True)
+        is_sorted = (self.batch.diff() >= 0).all() if self._summary is None else self._summary.is_sorted
+        ids, order = (self.batch, None) if is_sorted else self.batch.sort(stable=True)
         return Layout(torch.searchsorted(ids.contiguous(), bounds), order)
 
     @property
@@ -156,7 +183,14 @@ class Clouds:
         """Rows in the largest cloud."""
         if self.shape is not None:
             return self.shape[1]
-        return int(self.sizes.max()) if self.count else 0
+        return self.longest_if_filled or (int(self.sizes.max()) if self.count else 0)
+
+    @property
+    def longest_if_filled(self) -> int | None:
+        """`longest`, if that takes no wait, the rows are sorted and no cloud is empty."""
+        if self.shape is not None:
+            return self.shape[1] if self.num_rows else None
+        return None if self._summary is None else self._summary.longest
 
     @property
     def ranks(self) -> Tensor:

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pointgraph import kernels
 
@@ -20,12 +20,23 @@ WAITS = {
     aten.equal,
 }
 """Each gives Python a value, or a tensor whose size is one."""
+FREE = {
+    aten.empty,
+    aten.new_empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten._unsafe_view,
+    aten.lift_fresh,
+    aten.promote_types,
+}
+LAUNCHES = {aten.cumsum: 2, aten.repeat_interleave: 4, aten.diag_embed: 2, aten.constant_pad_nd: 2, aten.scatter_add: 2}
+"""Any other operation that is not a view counts as one. A radix sort takes one for each byte of its keys, and four."""
 
 
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.waits = []
+        self.waits, self.launches = [], []
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         keywords, name = keywords or {}, function.overloadpacket
@@ -34,12 +45,17 @@ class Recorder(TorchDispatchMode):
         )
         if name in WAITS or by_mask or (name is aten.repeat_interleave and keywords.get("output_size") is None):
             self.waits.append(str(name))
+        if not function.is_view and name not in FREE:
+            self.launches += [str(name)] * (arguments[0].itemsize + 4 if name is aten.sort else LAUNCHES.get(name, 1))
         return function(*arguments, **keywords)
 
 
 @contextmanager
 def as_accelerator():
-    """Record the waits. CPU tensors deny being that, so the library does what it would do on a GPU."""
+    """Record waits and launches. CPU tensors deny being that, so the library does what it would do on a GPU.
+
+    They get the Triton kernels under the `triton_kernels` fixture, and otherwise none.
+    """
     recorder, stack_size = Recorder(), torch._C._len_torch_dispatch_stack
 
     def counted(name):
@@ -47,9 +63,20 @@ def as_accelerator():
         return lambda *arguments, **keywords: recorder.waits.append(name) or method(*arguments, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
-        if torch.get_default_device().type == "cpu":
+        if torch.get_default_device().type == "cuda" or kernels._PACKAGES["cpu"] is kernels.cuda:
+            from pointgraph.kernels.cuda.launch import launch
+
+            def counted_launch(kernel, programs, *arguments, **options):
+                recorder.launches += [kernel.__name__] * (programs > 0)
+                waits = len(recorder.waits)
+                with _disable_current_modes():
+                    launch(kernel, programs, *arguments, **options)
+                del recorder.waits[waits:]  # The interpreter's own.
+
+            patch.setattr("pointgraph.kernels.cuda.launch.launch", counted_launch)
+        else:
             patch.setattr(kernels, "_PACKAGES", {})
-            patch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
+        patch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
         for name in "tolist", "numpy", "cpu":
             patch.setattr(torch.Tensor, name, counted(name), raising=False)
         with recorder:

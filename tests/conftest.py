@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pointgraph import kernels
+
 settings.register_profile(
     "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -44,3 +46,25 @@ def scans():
     if not os.environ.get("POINTGRAPH_DATA"):
         pytest.skip("POINTGRAPH_DATA does not name the folder of real scans")
     return Path(os.environ["POINTGRAPH_DATA"])
+
+
+@pytest.fixture(scope="session")
+def wide_products():
+    """A stand-in for `torch.mm(out_dtype=)`, which only CUDA has."""
+
+    def multiply(left, right, out_dtype):
+        assert left.dtype == right.dtype in (torch.float16, torch.bfloat16) and out_dtype == torch.float32
+        return left.float() @ right.float()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype", multiply, "CPU")
+        yield
+
+
+@pytest.fixture
+def triton_kernels(device, wide_products, monkeypatch):
+    """Send tensors to the Triton kernels: on a GPU as they are, elsewhere through the interpreter."""
+    if device.type != "cuda":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("needs --device cuda or TRITON_INTERPRET=1")
+        monkeypatch.setitem(kernels._PACKAGES, "cpu", kernels._PACKAGES["cuda"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pointgraph.clouds import Clouds
+from pointgraph.kernels.operands import Search
 
 
 def check_backend(backend: str) -> str:
@@ -26,18 +27,14 @@ def _library() -> ModuleType:
         ) from error
 
 
-def search(
-    points: Tensor,
-    clouds: Clouds,
-    queries: Tensor | None,
-    query_clouds: Clouds,
-    cap: int,
-    r: float | None,
-    loop: bool,
-    workers: int,
-) -> Tensor:
-    """`(2, E)` pairs, the query in row 0."""
-    library = _library()
+def search(request: Search, r: float | None, workers: int) -> Tensor:
+    """The edges."""
+    library, points, queries, loop = _library(), request.points, request.queries, request.loop
+    cap, clouds = (
+        min(request.cap, request.read(request.layout.ptr.diff().max())),
+        Clouds.from_layout(request.layout, len(points)),
+    )
+    query_clouds = clouds if queries is None else Clouds.from_layout(request.query_layout, len(queries))
     x, batch = clouds.layout.sort(points), clouds.layout.sort(clouds.batch)
     common = {"num_workers": workers, "batch_size": clouds.count}
     if queries is not None:
@@ -50,7 +47,8 @@ def search(
         edges = library.knn_graph(x, cap, batch, loop, "target_to_source", **common)
     else:
         edges = library.radius_graph(x, r, batch, loop, cap, "target_to_source", **common)
-    return torch.stack([query_clouds.layout.rows_at(edges[0]), clouds.layout.rows_at(edges[1])])
+    sides = query_clouds.layout.rows_at(edges[0]), clouds.layout.rows_at(edges[1])
+    return torch.stack([sides[request.query_side], sides[1 - request.query_side]])
 
 
 def farthest_points(points: Tensor, clouds: Clouds, counts: Tensor, random_start: bool) -> Tensor:

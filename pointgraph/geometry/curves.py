@@ -1,4 +1,4 @@
-"""Space-filling curves, as plain tensor operations that run on any device."""
+"""Space-filling curves."""
 
 from functools import cache
 
@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pointgraph import kernels
 from pointgraph.clouds import Clouds, Layout
-from pointgraph.geometry.points import cloud_extremes, exact_points, read_points
+from pointgraph.geometry.points import check_and_read, cloud_extremes, read_points, widest
+from pointgraph.kernels.operands import Curve
 from pointgraph.ops.define import index_operator
 
 ORDERS = ("hilbert", "z", "hilbert-trans", "z-trans")
@@ -45,11 +47,12 @@ def curve_order(pos: Tensor, batch: Tensor | None = None, order: str = "hilbert"
 @index_operator(lambda pos, *_, **__: [pos.new_empty(pos.shape[0], dtype=torch.long)])
 def curve_rows(pos: Tensor, ptr: Tensor, order: Tensor | None, *, curve: str) -> list[Tensor]:
     """`curve_order` for clouds with this layout."""
-    return [sort_along_curve(exact_points("pos", pos), Clouds.from_layout(Layout(ptr, order), len(pos)), curve)]
+    check_and_read({"pos": (pos := widest(pos))})
+    return [sort_along_curve(pos, Layout(ptr, order), curve)]
 
 
-def sort_along_curve(pos: Tensor, clouds: Clouds, order: str) -> Tensor:
-    """`curve_order` for what `exact_points` returns."""
+def sort_along_curve(pos: Tensor, layout: Layout, order: str, exact: bool = True) -> Tensor:
+    """`curve_order` for the `widest` coordinates. Unless it has to be `exact`, a kernel may use larger cells."""
     dims = pos.shape[1]
     if dims > _MAX_DIMS:
         raise ValueError(f"curves run through at most {_MAX_DIMS} dimensions, but `pos` has {dims} columns")
@@ -57,16 +60,19 @@ def sort_along_curve(pos: Tensor, clouds: Clouds, order: str) -> Tensor:
         return torch.empty(0, dtype=torch.long, device=pos.device)
     levels = max(9 // dims, 1)  # Bits of each axis that one table lookup consumes.
     steps = min(63 // dims, 48) // levels
+    table = _table(dims, levels, order.startswith("hilbert"), pos.device)
+    if kernel := kernels.find(kernels.curves, pos):
+        return kernel.sort(pos, layout, Curve(table, levels, steps, order.endswith("-trans"), _WALL_OFFSET), exact)
+    clouds = Clouds.from_layout(layout, len(pos))
     low = cloud_extremes(pos, clouds, "amin")
     side = (cloud_extremes(pos, clouds, "amax") - low).amax(-1, keepdim=True)
     last_cell = 2 ** (steps * levels) - 1
-    cells = ((pos - low) / side.masked_fill(side == 0, 1) * last_cell + _WALL_OFFSET).long().clamp_(max=last_cell)
+    cells = ((pos - low) / side.masked_fill(side == 0, 1) * last_cell + _WALL_OFFSET).long().clamp_(0, last_cell)
     axes = list(cells.t().contiguous())
     if order.endswith("-trans"):
         axes[:2] = axes[1::-1]
 
     width = levels * dims
-    table = torch.as_tensor(_transitions(dims, levels, order.startswith("hilbert")), device=pos.device)
     code, state = torch.zeros_like(axes[0]), torch.zeros_like(axes[0])
     for step in reversed(range(steps)):
         for axis, cell in enumerate(axes):
@@ -79,6 +85,10 @@ def sort_along_curve(pos: Tensor, clouds: Clouds, order: str) -> Tensor:
 
 
 @cache
+def _table(dims: int, levels: int, hilbert: bool, device: torch.device) -> Tensor:
+    return torch.as_tensor(_transitions(dims, levels, hilbert), device=device)
+
+
 def _transitions(dims: int, levels: int, hilbert: bool) -> np.ndarray:
     """Maps (orientation, `levels` bits of each axis) to (next orientation, those levels' digits along the curve).
 

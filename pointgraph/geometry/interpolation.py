@@ -6,7 +6,7 @@ from torch import Tensor
 from pointgraph.checks import check_device, check_float_tensor
 from pointgraph.geometry.neighbors import knn
 from pointgraph.geometry.points import check_points, widest_float
-from pointgraph.ops.segments import reduce_segments
+from pointgraph.ops.segments import reduce_segments, sorted_layout
 
 
 def knn_interpolate(
@@ -41,8 +41,10 @@ def knn_interpolate(
     if x.dim() != 2 or len(x) != len(pos_x):
         raise ValueError(f"`x` must have shape ({len(pos_x)}, C), a row for each of `pos_x`, got {tuple(x.shape)}")
     target, source = knn(pos_x, pos_y, k, batch_x, batch_y, num_workers=num_workers)
+    count = pos_y.shape[0]
+    layout = sorted_layout(target, count)
     wide = widest_float(x.device)
     squared = (pos_x[source].to(wide) - pos_y[target].to(wide)).square().sum(1, keepdim=True)
     weights = 1 / squared.clamp(min=torch.finfo(wide).tiny ** 0.5)
-    weights = weights / reduce_segments(weights, target, len(pos_y), "sum")[target]
-    return reduce_segments(x.index_select(0, source) * weights.to(x.dtype), target, len(pos_y), "sum")
+    weights = weights / reduce_segments(weights, target, count, "sum", layout)[target]
+    return reduce_segments(x.index_select(0, source) * weights.to(x.dtype), target, count, "sum", layout)

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pointgraph import kernels
-from pointgraph.checks import MAX_INDEX, check_count, check_device, check_edge_count, describe
+from pointgraph.checks import MAX_INDEX, check_count, check_device, describe
 from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry import cluster, plain
 from pointgraph.geometry.curves import sort_along_curve
-from pointgraph.geometry.points import exact_points, read_points
+from pointgraph.geometry.points import check_and_read, read_points, widest
+from pointgraph.kernels.operands import Search
 from pointgraph.ops.define import index_operator, unknown_size
-
-_COUNT_FIRST_ABOVE = 64  # Past this cap, counting a radius's points costs less than reserving room for the cap.
 
 
 class Wanted(NamedTuple):
@@ -212,59 +212,55 @@ def search(
     name: str,
 ) -> list[Tensor]:
     """Edges between each query, in row `query_side`, and what is `Wanted`. Without `queries`, the points ask."""
-    points, queries = exact_points(name, points), None if queries is None else exact_points("y", queries)
-    clouds = query_clouds = Clouds.from_layout(Layout(ptr, order), len(points))
-    if queries is not None:
-        count = max(len(ptr), len(query_ptr)) - 1
-        query_clouds = Clouds.from_layout(Layout(query_ptr, query_order), len(queries)).with_count(count)
-        clouds = clouds.with_count(count)
-    if not clouds.num_rows or not query_clouds.num_rows:
+    points, queries = widest(points), None if queries is None else widest(queries)
+    unchecked = {name: points} if queries is None else {name: points, "y": queries}
+
+    def read(scalar: Tensor) -> int:
+        (value,) = check_and_read(unchecked, scalar)
+        unchecked.clear()
+        return int(value)
+
+    if not all(map(len, unchecked.values())):
+        check_and_read(unchecked)
         return [ptr.new_empty(2, 0)]
-    cap, limit = min(cap, clouds.longest), math.inf if r is None else r * r
+    spare = len(ptr) - len(query_ptr)  # Empty clouds at the end of one side.
+    layout = Layout(pad(ptr, (0, -spare), value=len(points)) if spare < 0 else ptr, order)
+    query_layout = Layout(
+        pad(query_ptr, (0, spare), value=len(queries)) if queries is not None and spare > 0 else query_ptr, query_order
+    )
     if cosine:
         points, queries = _directions(points), None if queries is None else _directions(queries)
-    if backend == "torch_cluster":
-        edges = cluster.search(points, clouds, queries, query_clouds, cap, r, loop, workers)
-        return [edges.flip(0) if query_side else edges]
-    return [_builtin_search(points, clouds, queries, query_clouds, cap, limit, loop, query_side)]
+    request = Search(
+        points, layout, queries, query_layout, cap, math.inf if r is None else r * r, loop, query_side, read
+    )
+    return [cluster.search(request, r, workers) if backend == "torch_cluster" else _builtin_search(request)]
 
 
-def _builtin_search(
-    points: Tensor,
-    clouds: Clouds,
-    queries: Tensor | None,
-    query_clouds: Clouds,
-    cap: int,
-    limit: float,
-    loop: bool,
-    query_side: int,
-) -> Tensor:
-    def along_curve(pos: Tensor, owners: Clouds) -> Layout:
-        return Layout(owners.layout.ptr, sort_along_curve(pos[:, :3], owners, "hilbert"))
+def _along_curves(request: Search) -> Search:
+    def arranged(pos: Tensor, layout: Layout) -> Layout:
+        return Layout(layout.ptr, sort_along_curve(pos[:, :3], layout, "hilbert", exact=False))
 
-    # What a device's own kernel cannot do goes to the CPU's, which is exact and takes linear memory.
-    for here in points, points.new_empty(0, device="cpu"):
-        if (kernel := kernels.find(kernels.neighbors, here)) is None:
-            continue
-        layout = along_curve(points, clouds) if kernel.NEEDS_CURVE_ORDER else clouds.layout
-        query_layout = (
-            along_curve(queries, query_clouds)
-            if kernel.NEEDS_CURVE_ORDER and queries is not None
-            else query_clouds.layout
+    layout = arranged(request.points, request.layout)
+    query_layout = layout if request.queries is None else arranged(request.queries, request.query_layout)
+    return request._replace(layout=layout, query_layout=query_layout)
+
+
+def _builtin_search(request: Search) -> Tensor:
+    points, queries = request.points, request.queries
+    kernel = kernels.find(kernels.neighbors, points)
+    if kernel and (edges := kernel.search(_along_curves(request) if kernel.NEEDS_CURVE_ORDER else request)) is not None:
+        return edges
+    # What a device has no kernel for goes to the CPU's, which is exact and takes linear memory.
+    if points.device.type != "cpu":
+        request.read(request.layout.ptr[0])
+        on_host = request._replace(
+            points=points.cpu().double(),
+            layout=request.layout.cpu(),
+            queries=None if queries is None else queries.cpu().double(),
+            query_layout=request.query_layout.cpu(),
         )
-        index = kernel.Search(points, layout, queries, layout if queries is None else query_layout, limit)
-        if limit < math.inf and cap > _COUNT_FIRST_ABOVE:
-            capacity = index.count().clamp(max=cap - loop)
-        else:
-            capacity = (clouds.sizes - int(queries is None)).clamp(max=cap - loop).index_select(0, query_clouds.batch)
-        check_edge_count(int(capacity.sum()) + loop * len(capacity), 20, points.device, "ask for fewer neighbours")
-        if cap <= kernel.MAX_NEIGHBORS or capacity.max() <= kernel.MAX_NEIGHBORS:
-            return index.edges(capacity.to(here.device), loop, query_side).to(points.device)
-    drops_self = queries is None and not loop
-    query_layout = along_curve(points if queries is None else queries, query_clouds)
-    edges = plain.nearest(points, clouds.layout, queries, query_layout, cap + drops_self, limit)
-    edges = edges[:, edges[0] != edges[1]] if drops_self else edges
-    return edges.flip(0) if query_side else edges
+        return _builtin_search(on_host).to(points.device)
+    return plain.search(_along_curves(request)._replace(layout=request.layout))
 
 
 def _directions(points: Tensor) -> Tensor:

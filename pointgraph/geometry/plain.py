@@ -6,8 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_edge_count
-from pointgraph.clouds import Layout
+from pointgraph.kernels.operands import Layout, Sampling, Search
 
 _QUERIES_AT_ONCE = 64
 
@@ -23,13 +22,11 @@ def _squared_length(offsets: Tensor) -> Tensor:
     return sum((axis.square() for axis in offsets.unbind(-1)), start=offsets.new_zeros(()))
 
 
-def nearest(
-    points: Tensor, layout: Layout, queries: Tensor | None, query_layout: Layout, cap: int, limit: float
-) -> Tensor:
-    """`(2, E)` pairs of each query and its `cap` nearest points within the squared distance `limit`.
-
-    Without `queries` the points ask, and each comes first in its own list. Queries should be laid out along a curve.
-    """
+def search(request: Search) -> Tensor:
+    """The edges. Each step takes queries that lie near each other, and only the points that could be theirs."""
+    points, layout, queries, query_layout, cap, limit = request[:6]
+    drops_self = queries is None and not request.loop
+    cap = min(cap, request.read(layout.ptr.diff().max())) + drops_self
     pairs, count = [layout.ptr.new_empty(2, 0)], 0
     for rows, query_rows in zip(_clouds(layout), _clouds(query_layout), strict=True):
         cloud = points[rows]
@@ -44,19 +41,21 @@ def nearest(
             distances, order = distances.sort(stable=True)
             query, rank = (distances[:, :cap] < limit).nonzero().unbind(1)
             pairs.append(torch.stack([asking[query], near[order[query, rank]]]))
-            check_edge_count(count := count + len(query), 20, points.device, "ask for fewer neighbours")
+            request.check_size(count := count + len(query))
     edges = torch.cat(pairs, dim=1)
-    return edges[:, edges[0].argsort(stable=True)]
+    edges = edges[:, edges[0] != edges[1]] if drops_self else edges
+    edges = edges[:, edges[0].argsort(stable=True)]
+    return edges.flip(0) if request.query_side else edges
 
 
-def farthest_points(points: Tensor, layout: Layout, first_rows: Tensor, counts: Tensor) -> Tensor:
-    """`counts[b]` rows of each cloud `b`, starting from `first_rows[b]`. Ties go to the lowest row."""
-    taken = []
-    for rows, first, count in zip(_clouds(layout), first_rows, counts.tolist(), strict=True):
-        cloud, gaps = (
-            points[rows],
-            torch.where(rows == first, torch.inf, torch.finfo(points.dtype).max * points.new_ones(())),
-        )
+def farthest_points(request: Sampling) -> Tensor:
+    """The rows."""
+    points, taken = request.points, []
+    for rows, start, count in zip(
+        _clouds(request.layout), request.starts.tolist(), request.counts.tolist(), strict=True
+    ):
+        cloud, gaps = points[rows], points.new_full(rows.shape, torch.finfo(points.dtype).max)
+        gaps[start : start + 1] = torch.inf
         for _ in range(count):
             taken.append(rows[chosen := gaps.argmax()])
             gaps = gaps.minimum(_squared_length(cloud - cloud[chosen])).index_fill_(0, chosen, -1)

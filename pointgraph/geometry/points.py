@@ -1,10 +1,14 @@
 """Reading coordinates."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from pointgraph import kernels
 from pointgraph.checks import MAX_INDEX, check_finite, describe
 from pointgraph.clouds import Clouds
+from pointgraph.kernels.memory import in_memory
 from pointgraph.modes import is_traced
 
 _MAX_COORDINATE = 1e150  # Squared distances must stay finite in float64.
@@ -37,17 +41,34 @@ def check_points(name: str, pos: object, may_wait: bool = True) -> Tensor:
 def read_points(
     pos: object, batch: Tensor | None, batch_size: int | None = None, names: tuple[str, str] = ("pos", "batch")
 ) -> tuple[Tensor, Clouds]:
-    """Detached coordinates and their clouds. An operator then reads their values, through `exact_points`."""
+    """Detached coordinates and their clouds. An operator then reads their values, through `check_and_read`."""
     points = as_points(names[0], pos).detach()
     return points, Clouds(batch, points.shape[0], points.device, batch_size, names[1])
 
 
-def exact_points(name: str, pos: Tensor) -> Tensor:
-    """Checked coordinates, contiguous and as precise as the device allows."""
-    if len(pos) and not max(map(abs, torch.stack(pos.aminmax()).tolist())) <= _MAX_COORDINATE:
-        check_finite(name, pos)
-        raise ValueError(f"`{name}` holds coordinates past the limit of {_MAX_COORDINATE:g}; rescale them")
-    return pos.to(widest_float(pos.device)).contiguous()
+def widest(pos: Tensor) -> Tensor:
+    """Coordinates, contiguous and as precise as the device allows."""
+    return in_memory(pos).to(widest_float(pos.device)).contiguous()
+
+
+def check_and_read(points: Mapping[str, Tensor], *scalars: Tensor) -> list[float]:
+    """Check named coordinates, and read `scalars` in the same wait for the device."""
+    given = {name: pos for name, pos in points.items() if len(pos)}
+    numbers = [*[extreme for pos in given.values() for extreme in pos.aminmax()], *scalars]
+    values = torch.stack(numbers).tolist() if numbers else []
+    for index, (name, pos) in enumerate(given.items()):
+        if not -_MAX_COORDINATE <= values[2 * index] <= values[2 * index + 1] <= _MAX_COORDINATE:
+            check_finite(name, pos)
+            raise ValueError(f"`{name}` holds coordinates past the limit of {_MAX_COORDINATE:g}; rescale them")
+    return values[2 * len(given) :]
+
+
+def lowest_corners(pos: Tensor, clouds: Clouds) -> Tensor:
+    """`cloud_extremes(pos, clouds, "amin")`, for an operator: on a GPU, a scatter's atomics would queue up."""
+    if kernel := kernels.find(kernels.curves, pos):
+        corners = kernel.bounds(pos, clouds.layout)[:, : pos.shape[1]]
+        return corners if clouds.count == 1 else corners.index_select(0, clouds.batch)
+    return cloud_extremes(pos, clouds, "amin")
 
 
 def cloud_extremes(pos: Tensor, clouds: Clouds, reduce: str) -> Tensor:

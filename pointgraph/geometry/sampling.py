@@ -4,12 +4,14 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pointgraph import kernels
 from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
 from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry import cluster, plain
-from pointgraph.geometry.points import exact_points, read_points
+from pointgraph.geometry.points import check_and_read, read_points, widest
+from pointgraph.kernels.operands import Sampling
 from pointgraph.ops.define import index_operator, unknown_size
 
 
@@ -65,15 +67,28 @@ def farthest_points(
     points: Tensor, ptr: Tensor, order: Tensor | None, counts: Tensor, starts: Tensor | None, backend: str, name: str
 ) -> list[Tensor]:
     """`counts[b]` rows of each cloud `b`, from its `starts[b]`-th or its first."""
-    points, layout = exact_points(name, points), Layout(ptr, order)
-    if not counts.any():
+    points, layout = widest(points), Layout(ptr, order)
+    total, longest = map(int, check_and_read({name: points}, counts.sum(), pad(ptr.diff(), (0, 1)).max()))
+    if not total:
         return [counts.new_empty(0)]
     if backend == "torch_cluster":
         return [cluster.farthest_points(points, Clouds.from_layout(layout, len(points)), counts, starts is not None)]
-    first_rows = layout.rows_at((ptr[:-1] if starts is None else ptr[:-1] + starts).clamp(max=len(points) - 1))
-    # Each sample depends on the last, which leaves an accelerator nothing to do in parallel.
-    kernel = kernels.find(kernels.sampling, points.new_empty(0, device="cpu"))
-    return [(kernel or plain).farthest_points(points, layout, first_rows, counts).to(points.device)]
+    return [
+        _builtin_sampling(
+            Sampling(points, layout, torch.zeros_like(counts) if starts is None else starts, counts, total, longest)
+        )
+    ]
+
+
+def _builtin_sampling(request: Sampling) -> Tensor:
+    points, layout, starts, counts, total, longest = request
+    if (kernel := kernels.find(kernels.sampling, points)) and (rows := kernel.farthest_points(request)) is not None:
+        return rows
+    if points.device.type == "cpu":
+        return plain.farthest_points(request)
+    # Each sample depends on the last, so a large cloud gains more from the CPU's tree than from an accelerator.
+    on_host = Sampling(points.cpu().double(), layout.cpu(), starts.cpu(), counts.cpu(), total, longest)
+    return _builtin_sampling(on_host).to(points.device)
 
 
 def _clouds_between(ptr: Tensor, num_rows: int) -> Clouds:
@@ -101,7 +116,7 @@ def _sample_counts(
         if not (((ratio > 0) & (ratio <= 1)).all() if isinstance(ratio, Tensor) else 0 < ratio <= 1):
             raise ValueError(f"`ratio` must be above 0 and at most 1, got {ratio}; counts go in `num_samples`")
         if not isinstance(ratio, Tensor):  # Rounded as in torch_cluster, so that the counts agree.
-            ratio = torch.tensor(ratio, dtype=torch.promote_types(dtype, torch.float32))
+            ratio = sizes.new_full((), float(ratio), dtype=torch.promote_types(dtype, torch.float32))
         return (sizes.float() * per_cloud("ratio", ratio)).ceil().long().minimum(sizes)
     if ratio is not None:
         raise ValueError("pass `ratio` or `num_samples`, not both")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pointgraph.checks import check_length
-from pointgraph.clouds import Clouds
-from pointgraph.geometry.points import as_points, cloud_extremes, exact_points, read_points
+from pointgraph.clouds import Clouds, Layout
+from pointgraph.geometry.points import as_points, check_and_read, lowest_corners, read_points, widest
 from pointgraph.ops.define import index_operator, unknown_size
-from pointgraph.ops.segments import reduce_segments
+from pointgraph.ops.segments import reduce_segments, sorted_layout
 
 # A point on a voxel's wall belongs to the upper voxel even if rounding left it this far (in voxels) below.
 _WALL_TOLERANCE = 2.0**-20
@@ -39,14 +39,19 @@ class Voxels(NamedTuple):
     """`(V,)` the lowest row in each voxel."""
     batch: Tensor
     """`(V,)` the cloud of each voxel."""
+    ptr: Tensor
+    order: Tensor
+    """With `ptr`, the `Layout` of the points by voxel."""
+
+    def reduce(self, values: Tensor, reduce: str) -> Tensor:
+        """`(V, C)` from the points' `(N, C)` values."""
+        return reduce_segments(values, self.index, self.first.shape[0], reduce, Layout(self.ptr, self.order))
 
     def centroids(self, pos: Tensor) -> Tensor:
         """`(V, D)` the mean of each voxel's points, differentiable in `pos`."""
         pos = as_points("pos", pos)
         anchors = pos.detach().index_select(0, self.first)  # Small offsets sum without losing digits.
-        return anchors + reduce_segments(
-            pos - anchors.index_select(0, self.index), self.index, anchors.shape[0], "mean"
-        )
+        return anchors + self.reduce(pos - anchors.index_select(0, self.index), "mean")
 
 
 def voxelize(pos: Tensor, size: float, batch: Tensor | None = None, origin: Origin = None) -> Voxels:
@@ -60,29 +65,29 @@ def voxelize(pos: Tensor, size: float, batch: Tensor | None = None, origin: Orig
 
 
 def _fake_voxels(pos: Tensor, *_: object) -> list[Tensor]:
-    return [pos.new_empty(count, dtype=torch.long) for count in (pos.shape[0], *[unknown_size()] * 2)]
+    rows, voxels = pos.shape[0], unknown_size()
+    return [pos.new_empty(count, dtype=torch.long) for count in (rows, voxels, voxels, voxels + 1, rows)]
 
 
 @index_operator(_fake_voxels)
 def group_voxels(pos: Tensor, size: float, batch: Tensor | None, origin: Sequence[float] | None) -> list[Tensor]:
     """The fields of `Voxels`."""
-    pos, clouds = exact_points("pos", pos), Clouds(batch, len(pos), pos.device)
-    rows = torch.arange(len(pos), device=pos.device)
+    pos, clouds = widest(pos), Clouds(batch, len(pos), pos.device)
     if not len(pos):
-        return [rows, rows, rows]
-    corner = cloud_extremes(pos, clouds, "amin") if origin is None else pos.new_tensor(origin)
-    grid = ((pos - corner) / size + _WALL_TOLERANCE).floor_()
-    cells = (grid if origin is None else grid - cloud_extremes(grid, clouds, "amin")).unbind(1)
-    extents = (torch.stack([column.max() for column in cells]) + 1).tolist()
-    if clouds.count * math.prod(extents) >= 2**62:
+        return [pos.new_zeros(count, dtype=torch.long) for count in (0, 0, 0, 1, 0)]
+    corner = lowest_corners(pos, clouds) if origin is None else torch.tensor(origin, dtype=pos.dtype, device="cpu")
+    cells = ((pos - corner.to(pos.device, non_blocking=True)) / size + _WALL_TOLERANCE).floor_()
+    cells = (cells if origin is None else cells - lowest_corners(cells, clouds)).t().contiguous()
+    extents, keys = cells.amax(1) + 1, clouds.batch
+    for column, extent in zip(cells.long(), extents.long(), strict=True):
+        keys = column.addcmul_(keys, extent)
+    keys, order = keys.sort(stable=True)
+    numbers = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
+    grid_size, last = check_and_read({"pos": pos}, extents.prod(), numbers[-1])
+    if not clouds.count * grid_size < 2**62:
         raise ValueError(
             f"`voxel_size` {size} cuts the clouds into over 2**62 voxels; use larger ones or drop outliers"
         )
-    keys = clouds.batch
-    for column, extent in zip(cells, extents, strict=True):
-        keys = column.long().add_(keys, alpha=int(extent))
-    keys, order = keys.sort(stable=True)
-    opens = torch.ones_like(keys, dtype=torch.bool)
-    opens[1:] = keys[1:] != keys[:-1]
-    first = order[opens]
-    return [rows.scatter_(0, order, opens.cumsum(0) - 1), first, clouds.batch[first]]
+    ptr = sorted_layout(numbers, int(last) + 1).ptr
+    first = order[ptr[:-1]]
+    return [torch.empty_like(order).scatter_(0, order, numbers), first, clouds.batch[first], ptr, order]

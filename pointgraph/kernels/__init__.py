@@ -5,7 +5,6 @@ Only `find` knows which exist. It imports them on first use, so importing the li
 
 import multiprocessing
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,8 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from pointgraph import settings
 from pointgraph.checks import warn_once
+from pointgraph.kernels import cpu, cuda
 
-if TYPE_CHECKING:  # An editor follows each name to the CPU's file, and a type checker holds calls to it.
+if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type checker holds calls to it.
     from pointgraph.kernels.cpu import (
         edges,
         graph_attention,
@@ -31,13 +31,14 @@ if TYPE_CHECKING:  # An editor follows each name to the CPU's file, and a type c
         rotation,
         sampling,
     )
+    from pointgraph.kernels.cuda import curves, segments, turns
 else:
-    edges, neighbors, sampling = "edges", "neighbors", "sampling"
-    graph_attention, group_attention = "graph_attention", "group_attention"
-    offsets, projection, rotation = "offsets", "projection", "rotation"
+    curves, edges, neighbors, sampling = "curves", "edges", "neighbors", "sampling"
+    graph_attention, group_attention, projection = "graph_attention", "group_attention", "projection"
+    offsets, rotation, segments, turns = "offsets", "rotation", "segments", "turns"
 
 Name = TypeVar("Name")
-_PACKAGES = {"cpu": "pointgraph.kernels.cpu", "cuda": "pointgraph.kernels.cuda"}
+_PACKAGES = {"cpu": cpu, "cuda": cuda}
 has_thread_pool = not (multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork")
 """False in a forked child, which inherits the bookkeeping of torch's pool but not its threads."""
 if hasattr(os, "register_at_fork"):
@@ -68,23 +69,24 @@ def find(name: Name, tensor: Tensor, even_if_disabled: bool = False) -> Name | N
     """The kernel file `name` for the device of `tensor`, or `None` if there is none to use."""
     if not even_if_disabled and not settings.current().kernels:
         return None
-    found = _constant_import(name, "cpu" if tensor.is_cpu else str(tensor.device))
-    return None if found is None else sys.modules[found]  # type: ignore[return-value]
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    package = _PACKAGES.get(device.partition(":")[0])
+    return getattr(package, str(name)) if package and _is_usable(package.__name__, str(name), device) else None
 
 
 @torch.compiler.assume_constant_result
-def _constant_import(name: object, device: str) -> str | None:
-    return _import(name, device, _PACKAGES.get(device.partition(":")[0]))
+def _is_usable(package: str, name: str, device: str) -> bool:
+    return _import(package, name, device)
 
 
 @cache
-def _import(name: object, device: str, package: str | None) -> str | None:
-    if package is None or find_spec(f"{package}.{name}") is None:
-        return None
+def _import(package: str, name: str, device: str) -> bool:
+    if find_spec(f"{package}.{name}") is None:
+        return False
     try:
         with _disable_current_modes():
             import_module(f"{package}.probe").run(device)
-        return import_module(f"{package}.{name}").__name__
+        return bool(import_module(f"{package}.{name}"))
     except Exception as error:  # A compiler that does not fit its surroundings can raise anything.
         warn_once(package, f"kernels cannot run on {device}, so slower tensor operations take their place", error)
-        return None
+        return False

@@ -35,3 +35,24 @@ def in_memory(tensor: Tensor) -> Tensor:
 def unexpanded(tensor: Tensor) -> Tensor:
     """A view of `tensor` in which each axis that only repeats its values has size 1."""
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
+def empty_side_by_side(*likes: Tensor) -> Sequence[Tensor]:
+    """A tensor like each of `likes`. Those of one shape are columns of one matrix, which `joined` gives back whole."""
+    first = likes[0]
+    if all(like.shape == first.shape for like in likes):
+        return first.new_empty(first.shape[0], len(likes), *first.shape[1:]).unbind(1)
+    return [like.new_empty(like.shape) for like in likes]
+
+
+def joined(pieces: Sequence[Tensor]) -> Tensor | None:
+    """The matrix whose columns `pieces` are, if they lie in memory that way."""
+    first, (rows, width) = pieces[0], pieces[0].shape
+    if len(pieces) == 1:
+        return first
+    strides, storage = (len(pieces) * width, 1), first.untyped_storage().data_ptr()
+    for index, piece in enumerate(pieces):
+        is_next = piece.storage_offset() == first.storage_offset() + index * width
+        if not is_next or piece.stride() != strides or piece.untyped_storage().data_ptr() != storage:
+            return None
+    return first.as_strided((rows, strides[0]), strides)

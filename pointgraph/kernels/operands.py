@@ -1,16 +1,19 @@
 """What each operation is given, and what its kernels give back. An absent result is `None`."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pointgraph.checks import check_edge_count
 from pointgraph.kernels.memory import empty
 
 Results = Sequence[Tensor | None]
 Gradients = Mapping[str, Tensor | None]
 """By the operand's name."""
+_MASK_GRADIENT_CELLS = 2**22  # Worked out at a time, before they are summed to the mask's own shape.
 
 
 def precise_dtype(tensor: Tensor) -> torch.dtype:
@@ -39,6 +42,10 @@ class Layout(NamedTuple):
         """`values`, one for each row, moved to their places."""
         return values if self.order is None else values.index_select(0, self.order)
 
+    def cpu(self) -> "Layout":
+        """The same on the host."""
+        return Layout(self.ptr.cpu(), None if self.order is None else self.order.cpu())
+
 
 class GraphAttention(NamedTuple):
     """Attention of `(N, h, d)` heads along checked int32 edges. The tensors are those of a `Request`."""
@@ -55,6 +62,8 @@ class GraphAttention(NamedTuple):
     by_target: Sequence[Tensor]
     """An `Adjacency`, like `by_source`, which is empty unless the call `trains`."""
     by_source: Sequence[Tensor]
+    most_sources: int | None
+    """A bound on the edges into one target, if one is known."""
     scale: float
     need_weights: bool
     trains: bool
@@ -90,6 +99,25 @@ class GroupAttention(NamedTuple):
         """The output, and `(N, 2 h)`: each softmax's largest logit and reciprocal sum."""
         query, (count, heads, _) = self.query, self.query.shape
         return [empty(query.shape, query), empty((count, 2 * heads), query, precise_dtype(query))]
+
+    def run_backward(self, run: Callable[["GroupAttention", Tensor | None], None], wanted: list[str]) -> Tensor | None:
+        """The mask's gradient, if it is `wanted`: `run` then takes a few groups at a time, and fills in their cells."""
+        mask, groups = self.mask, self.query_ptr.shape[0] - 1
+        if mask is None or "mask" not in wanted:
+            run(self, None)
+            return None
+        longest = mask.shape[2] if mask.shape[2] > 1 or not groups else int(self.query_ptr.diff().max())
+        grad, shape = (
+            mask.new_zeros(mask.shape, dtype=precise_dtype(self.query)),
+            (self.query.shape[1], longest, mask.shape[3]),
+        )
+        step = _MASK_GRADIENT_CELLS // max(math.prod(shape), 1) + 1
+        for first in range(0, groups, step):
+            bounds, own = slice(first, first + step + 1), slice(first, first + step) if len(mask) > 1 else slice(None)
+            part = self._replace(query_ptr=self.query_ptr[bounds], key_ptr=self.key_ptr[bounds], mask=mask[own])
+            run(part, cells := grad.new_zeros(len(part.query_ptr) - 1, *shape))
+            grad[own] += cells.sum_to_size(grad[own].shape)
+        return grad
 
 
 class Projection(NamedTuple):
@@ -145,6 +173,25 @@ class Rotation(NamedTuple):
     x: Tensor
     table: Tensor
 
+    def allocate(self) -> Results:
+        """The turned `x`."""
+        return [empty(self.x.shape, self.x)]
+
+    def turn_back(self, forward: Callable[["Rotation", Results, float], None], grad_results: Results) -> Gradients:
+        """The gradient of `x`, from a kernel's `forward` that takes a direction."""
+        (grad_out,) = grad_results
+        assert grad_out is not None
+        forward(opposite := Rotation(grad_out, self.table), grads := opposite.allocate(), -1.0)
+        return {"x": grads[0]}
+
+
+class Turns(NamedTuple):
+    """`(N, P, 2)` cosines and sines. Pair `p` makes `rates[p]` whole turns for each unit of axis `p % D`."""
+
+    pos: Tensor
+    rates: Tensor
+    dtype: torch.dtype
+
 
 class Offsets(NamedTuple):
     """`(E, 2 D + 2)` for checked edges: the unit vector along (offset / `length_scale`, 1), then its squares."""
@@ -157,3 +204,60 @@ class Offsets(NamedTuple):
     def allocate(self) -> list[Tensor | None]:
         """The features."""
         return [empty((self.edges.shape[1], 2 * self.pos.shape[1] + 2), self.pos, self.dtype)]
+
+
+class Segments(NamedTuple):
+    """The sum or the mean of each segment's rows. `ptr` and `order` are the `Layout` of the rows' `segment`."""
+
+    values: Tensor
+    segment: Tensor
+    ptr: Tensor
+    order: Tensor | None
+    averages: bool
+
+
+class Curve(NamedTuple):
+    """A code is read off `table` in `steps` lookups, each of which takes `levels` bits of every axis's cell."""
+
+    table: Tensor
+    levels: int
+    steps: int
+    swaps_axes: bool
+    wall_offset: float
+
+
+class Search(NamedTuple):
+    """Each query's `cap` nearest float64 points within the squared distance `limit`, in the same cloud."""
+
+    points: Tensor
+    layout: Layout
+    queries: Tensor | None
+    """`None` if each point looks for the others, after itself if `loop`."""
+    query_layout: Layout
+    cap: int
+    limit: float
+    loop: bool
+    query_side: int
+    read: Callable[[Tensor], int]
+    """Reads a scalar. The first call also checks the coordinates, in the same wait."""
+
+    def check_size(self, count: int) -> None:
+        """Refuse a result of `count` edges if it is too large."""
+        check_edge_count(count, 20, self.points.device, "ask for fewer neighbours")
+
+    def new_edges(self, count: int) -> Tensor:
+        """An `edge_index` to fill."""
+        self.check_size(count)
+        return empty((2, count), self.layout.ptr)
+
+
+class Sampling(NamedTuple):
+    """`counts[b]` of the float64 points of each cloud `b`, from its `starts[b]`-th on. Ties go to the lowest row."""
+
+    points: Tensor
+    layout: Layout
+    starts: Tensor
+    counts: Tensor
+    total: int
+    longest: int
+    """Points in the largest cloud."""

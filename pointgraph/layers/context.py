@@ -118,7 +118,8 @@ def read_context(x: object, tokens: Tokens, arguments: Arguments, needs: Needs) 
 
 
 def _as_graph(edge_index: object, tokens: Tokens) -> Graph:
-    tokens.clouds.check(may_wait=True)
+    if getattr(edge_index, "is_cpu", True):  # On an accelerator, the ids are checked in the same wait as the edges.
+        tokens.clouds.check(may_wait=True)
     return graph_between(edge_index, tokens.clouds, tokens.clouds)
 
 

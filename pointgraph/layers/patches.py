@@ -11,7 +11,7 @@ from pointgraph.geometry import fps, knn, radius
 from pointgraph.layers import fusion
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.resolvers import reset
-from pointgraph.ops.segments import reduce_segments
+from pointgraph.ops.segments import reduce_segments, sorted_layout
 from pointgraph.tokens import Points
 
 
@@ -78,7 +78,10 @@ class PatchEmbedding(nn.Module):
         patch, point = members
         offsets = (pos.index_select(0, point) - centre_pos.index_select(0, patch)) / (self.r or 1)
         inputs = torch.cat([offsets, x.index_select(0, point)], dim=1).to(next(self.mlp.parameters(), offsets).dtype)
-        tokens = reduce_segments(fusion.feed_forward(inputs, self.mlp), patch, centres.shape[0], "max")
+        count = centres.shape[0]
+        tokens = reduce_segments(
+            fusion.feed_forward(inputs, self.mlp), patch, count, "max", sorted_layout(patch, count)
+        )
         return Patches(tokens, centre_pos, centre_batch, members)
 
     def extra_repr(self) -> str:

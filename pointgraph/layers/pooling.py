@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from pointgraph.checks import check_length
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
 from pointgraph.layers.point_input import read_point_input
-from pointgraph.ops.segments import check_reduction, reduce_segments
+from pointgraph.ops.segments import check_reduction
 from pointgraph.tokens import Points
 
 
@@ -57,7 +57,7 @@ class VoxelPool(nn.Module):
         """Pool a `Data` object, or `(N, C)` features with their coordinates and cloud ids."""
         x, pos, clouds = read_point_input(x, pos, batch)
         voxels = voxelize(pos, self.voxel_size, None if clouds.is_single else clouds.batch, self.origin)
-        features = reduce_segments(x, voxels.index, voxels.first.shape[0], self.reduce)
+        features = voxels.reduce(x, self.reduce)
         return Pooled(features, voxels.centroids(pos), voxels.batch, voxels.index)
 
     def extra_repr(self) -> str:

@@ -1,6 +1,5 @@
 """Position encodings for attention, which see only differences between coordinates."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -58,11 +57,7 @@ class RotaryEncoding(nn.Module):
         (_, heads, size), dims = like.shape, pos.shape[1]
         pairs = size // 2 * (heads if size // 2 < dims else 1)  # Tiny heads share the axes out between them.
         last_level = max((pairs - 1) // dims, 1)
-        wavelengths = [self.length_scale * self.span ** (pair // dims / last_level) for pair in range(pairs)]
-        rates = [
-            [2 * math.pi / length * (pair % dims == axis) for pair, length in enumerate(wavelengths)]
-            for axis in range(dims)
-        ]
+        rates = [1 / (self.length_scale * self.span ** (pair // dims / last_level)) for pair in range(pairs)]
         return turns(pos, rates, precise_dtype(like)).reshape(pos.shape[0], 2 * pairs // size, size)
 
     def extra_repr(self) -> str:
@@ -113,9 +108,8 @@ class RelativeEncoding(nn.Module):
             )
         if pos.shape[1] > self.pos_dim:
             raise ValueError(f"`pos` has {pos.shape[1]} columns; use RelativeEncoding(dim, pos_dim={pos.shape[1]})")
-        return offset_features(
-            nn.functional.pad(pos, (0, self.pos_dim - pos.shape[1])), graph, self.length_scale, dtype
-        )
+        pos = nn.functional.pad(pos, (0, spare)) if (spare := self.pos_dim - pos.shape[1]) else pos
+        return offset_features(pos, graph, self.length_scale, dtype)
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, pos_dim={self.pos_dim}"

@@ -25,6 +25,8 @@ class Level(NamedTuple):
 
     points: Pooled
     """Its voxels and their features."""
+    batch: Tensor | None
+    """Their cloud ids, if the caller gave any."""
     cache: Cache
     """What its blocks attended along, for a decoder to use again."""
 
@@ -122,9 +124,10 @@ class PointEncoder(nn.Module):
 
     def levels(self, x: Tensor, pos: Tensor, clouds: Clouds) -> list[Level]:
         """Every stage's result, finest first."""
-        batch, levels = clouds.batch, []
+        batch, levels = None if clouds.is_single else clouds.batch, []
         for stage, pool, widen in zip(self.stages, self.pools, [None, *self.widen], strict=True):
             points, cache = pool(x if widen is None else fusion.run_sequence(x, widen), pos, batch), Cache()
-            x, pos, batch = stage(points, cache), points.pos, points.batch
-            levels.append(Level(points._replace(x=x), cache))
+            pos, batch = points.pos, None if batch is None else points.batch  # Reading ids is a wait for the device.
+            x = stage(points.x, pos, batch, cache)
+            levels.append(Level(points._replace(x=x), batch, cache))
         return levels

@@ -13,7 +13,6 @@ from pointgraph.checks import check_count
 from pointgraph.layers import RelativeEncoding, RotaryEncoding, TransformerBlock
 from pointgraph.layers.context import Cache
 from pointgraph.layers.fusion import is_ordinary_call
-from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
 from pointgraph.layers.stacks import alternate_shifts, with_cache
 from pointgraph.patterns import KNN, Global, Neighborhood, Radius
@@ -70,11 +69,10 @@ class Stage(nn.Module):
         """Initialise the blocks afresh."""
         reset(self.blocks)
 
-    def forward(self, points: Pooled, cache: Cache) -> Tensor:
+    def forward(self, x: Tensor, pos: Tensor, batch: Tensor | None, cache: Cache) -> Tensor:
         """Apply the blocks. `cache` holds the patterns of these points, for every stage that visits them."""
-        x = points.x
         for block in self.blocks:
-            keywords = with_cache(block, {"batch": points.batch, "pos": points.pos}, cache)
+            keywords = with_cache(block, {"batch": batch, "pos": pos}, cache)
             if self.checkpoint and torch.is_grad_enabled():
                 # A mode that keeps the block from fusing now will have ended when backward repeats it.
                 with settings.use(settings.current()._replace(fusion=is_ordinary_call())):

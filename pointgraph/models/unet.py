@@ -73,6 +73,6 @@ class PointUNet(nn.Module):
         for index in reversed(range(len(self.stages))):
             fine, narrow = levels[index], self.narrow[index]
             x = fine.points.x + levels[index + 1].points.unpool(fusion.run_sequence(x, narrow))
-            x = self.stages[index](fine.points._replace(x=x), fine.cache)
+            x = self.stages[index](x, fine.points.pos, fine.batch, fine.cache)
         # The points' own features tell apart those that share a voxel.
         return fusion.run_sequence(embedded + levels[0].points.unpool(x), self.head)

@@ -42,11 +42,7 @@ def index_operator(
     def define(function: Callable[Arguments, list[Tensor]]) -> Callable[Arguments, list[Tensor]]:
         @functools.wraps(function)
         def without_aliases(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> list[Tensor]:
-            results: list[Tensor] = []
-            for result in function(*arguments, **keywords):
-                is_alias = any(torch._C._is_alias_of(result, other) for other in results)  # type: ignore[attr-defined]
-                results.append(result.clone() if is_alias else result.contiguous())
-            return results
+            return _on_their_own(function(*arguments, **keywords))
 
         def refuse_vmap(*_: object, **__: object) -> None:
             raise ValueError("a search cannot run under `vmap` of its points; pass the clouds together with `batch`")
@@ -217,14 +213,14 @@ class Operation(Generic[Operands]):
         results = kernel.allocate(operands)
         if fills:
             kernel.forward(operands, results)
-        return [fields[0].new_empty(_ABSENT) if result is None else result.contiguous() for result in results]
+        return _on_their_own([fields[0].new_empty(_ABSENT) if result is None else result for result in results])
 
     def _operator_backward(
         self, results: Results, grad_results: Results, wanted: list[int], *fields: Tensor
     ) -> Results:
         kernel = self._traced_kernel(fields[0])
         grads = self._kernel_gradients(kernel, self.kind._make(fields), results, grad_results, wanted)
-        return [grad.to(fields[place].dtype).contiguous() for place, grad in zip(wanted, grads, strict=True)]
+        return _on_their_own([grad.to(fields[place].dtype) for place, grad in zip(wanted, grads, strict=True)])
 
     def _operator_save(self, ctx: AutogradContext, inputs: Sequence[Tensor], output: list[Tensor]) -> None:
         self.save(ctx, self._traced_kernel(inputs[0]), inputs, _with_none(output))
@@ -239,6 +235,16 @@ class Operation(Generic[Operands]):
 
 def _register(name: str, function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
     return torch.library.custom_op(name, function, mutates_args=(), schema=schema)
+
+
+def _on_their_own(tensors: list[Tensor]) -> list[Tensor]:
+    """An operator's results must be laid out as its fake's are, and share no memory."""
+    results: list[Tensor] = []
+    for tensor in tensors:
+        is_shared = any(torch._C._is_alias_of(tensor, other) for other in results)  # type: ignore[attr-defined]
+        needs_copy = is_shared or tensor.storage_offset() != 0 or not tensor.is_contiguous()
+        results.append(tensor.clone(memory_format=torch.contiguous_format) if needs_copy else tensor)
+    return results
 
 
 def _with_none(results: Results) -> Results:

@@ -5,18 +5,17 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.geometry.points import widest_float
-from pointgraph.kernels.operands import Offsets, Results, Rotation
+from pointgraph.kernels.operands import Offsets, Results, Rotation, Turns
 from pointgraph.ops.define import Operation
 from pointgraph.patterns import Graph
 
 
-def turns(pos: Tensor, rates: list[list[float]], dtype: torch.dtype) -> Tensor:
-    """`(N, P, 2)`: the cosine and sine of `pos @ rates`, whose angles are too large for float32."""
-    wide = widest_float(pos.device)
-    angles = pos.to(wide) @ torch.tensor(rates, dtype=wide, device="cpu").to(pos.device, non_blocking=True)
-    if dtype != wide:
-        angles = (angles - (angles / (2 * torch.pi)).round() * (2 * torch.pi)).to(dtype)
-    return torch.stack([angles.cos(), angles.sin()], dim=2)
+def _plain_turns(operands: Turns) -> Results:
+    pos, rates, dtype = operands
+    axes = torch.arange(rates.shape[0], device=pos.device) % pos.shape[1]
+    turns = pos.to(rates.dtype) @ torch.where(axes == torch.arange(pos.shape[1], device=pos.device)[:, None], rates, 0)
+    angles = (turns - turns.round()).to(dtype) * (2 * torch.pi)
+    return [torch.stack([angles.cos(), angles.sin()], dim=2)]
 
 
 def _plain_rotation(operands: Rotation) -> Results:
@@ -34,8 +33,17 @@ def _plain_offsets(operands: Offsets) -> Results:
     return [torch.cat([unit, unit.square()], dim=1).to(dtype)]
 
 
+_turns = Operation("turns", Turns, kernels.turns, _plain_turns)
 _rotation = Operation("rotate", Rotation, kernels.rotation, _plain_rotation)
 _offsets = Operation("offset_features", Offsets, kernels.offsets, _plain_offsets)
+
+
+def turns(pos: Tensor, rates: list[float], dtype: torch.dtype) -> Tensor:
+    """See `Turns`. The angles are too large for float32."""
+    on_host = torch.tensor(rates, dtype=widest_float(pos.device), device="cpu")
+    (out,) = _turns(Turns(pos, on_host.to(pos.device, non_blocking=True), dtype), _turns.find_kernel(pos))
+    assert out is not None
+    return out
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:

@@ -4,7 +4,11 @@ import torch
 import torch_geometric.typing
 from torch import Tensor
 
+from pointgraph import kernels
+from pointgraph.clouds import Clouds
+from pointgraph.kernels.operands import Layout, Results, Segments, precise_dtype
 from pointgraph.modes import has_values, is_transformed
+from pointgraph.ops.define import Operation, index_operator
 
 REDUCTIONS = ("max", "mean", "sum")
 
@@ -16,20 +20,55 @@ def check_reduction(reduce: str) -> str:
     return reduce
 
 
-def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str) -> Tensor:
-    """Reduce `(N, C)` `values` to `(count, C)`, row `n` going to `index[n]`. Empty groups give zeros."""
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str, layout: Layout | None = None) -> Tensor:
+    """Reduce `(N, C)` `values` to `(count, C)`, row `n` going to `index[n]`. Empty groups give zeros.
+
+    A kernel takes short groups whose `layout` is given.
+    """
+    kernel = None if layout is None else _sums.find_kernel(values)
     if reduce == "max" and not (has_values(values) and not len(values)):
-        winners = _argmax(wide.detach(), index, count)
+        winners = (
+            segment_argmax(values.detach(), *layout)[0] if kernel and layout else _argmax(values.detach(), index, count)
+        )
         return values.gather(0, winners.clamp(max=values.shape[0] - 1)).masked_fill(winners == values.shape[0], 0)
+    if kernel is None or layout is None:
+        return _sum(values, index, count, reduce == "mean")
+    (out,) = _sums(Segments(values, index, layout.ptr, layout.order, reduce == "mean"), kernel)
+    assert out is not None
+    return out
+
+
+def sorted_layout(index: Tensor, count: int) -> Layout:
+    """The layout of rows whose `index` never falls."""
+    return Layout(torch.searchsorted(index.contiguous(), torch.arange(count + 1, device=index.device)), None)
+
+
+def _sum(values: Tensor, index: Tensor, count: int, averages: bool) -> Tensor:
+    wide = values.to(precise_dtype(values))
     total = wide.new_zeros(count, wide.shape[1]).scatter_add(0, index[:, None].expand_as(wide), wide)
-    if reduce == "mean":
+    if averages:
         total = total / index.new_zeros(count).scatter_add(0, index, torch.ones_like(index)).clamp(min=1)[:, None]
     return total.to(values.dtype)
 
 
+def _plain_sums(operands: Segments) -> Results:
+    return [_sum(operands.values, operands.segment, operands.ptr.shape[0] - 1, operands.averages)]
+
+
+_sums = Operation("segment_sum", Segments, kernels.segments, _plain_sums)
+
+
+@index_operator(lambda values, ptr, _: [ptr.new_empty(ptr.shape[0] - 1, values.shape[1])])
+def segment_argmax(values: Tensor, ptr: Tensor, order: Tensor | None) -> list[Tensor]:
+    """`_argmax` for groups with this layout."""
+    if kernel := kernels.find(kernels.segments, values):
+        return [kernel.argmax(values, Layout(ptr, order))]
+    return [_argmax(values, Clouds.from_layout(Layout(ptr, order), len(values)).batch, len(ptr) - 1)]
+
+
 def _argmax(values: Tensor, index: Tensor, count: int) -> Tensor:
     """The first row that holds each group's maximum, NaN counting highest; N for an empty group."""
+    values = values.to(precise_dtype(values))
     limits = torch.finfo(values.dtype)
     # torch_scatter skips NaN and anything that does not beat the lowest finite number.
     values = values.nan_to_num(nan=torch.inf, posinf=limits.max).clamp_(min=limits.min * (1 - limits.eps))

@@ -34,8 +34,6 @@ class Buckets(NamedTuple):
     """`(N,)` each query's slot, or one past the last for a query whose group has no keys."""
     longest: tuple[int, int]
     """Most queries, and most keys, in a group."""
-    all_filled: bool
-    """Whether there are groups, and each has both queries and keys."""
 
 
 def _pad(clouds: Clouds, groups: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -64,5 +62,4 @@ def plan_buckets(queries: Clouds, keys: Clouds) -> Buckets:
     all_query_rows, real_slots = torch.cat(query_rows), (~torch.cat(padding)).nonzero()[:, 0]
     slots = nothing.new_full((queries.num_rows,), len(all_query_rows))
     slots[all_query_rows[real_slots]] = real_slots
-    all_filled = len(sizes) > 0 and bool(sizes.all())
-    return Buckets(buckets, all_query_rows, torch.cat(key_rows), slots, (queries.longest, keys.longest), all_filled)
+    return Buckets(buckets, all_query_rows, torch.cat(key_rows), slots, (queries.longest, keys.longest))

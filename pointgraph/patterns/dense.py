@@ -27,9 +27,8 @@ def read_dense_mask(name: str, mask: Tensor, queries: Clouds, keys: Clouds, head
             fix = "an edge_index must hold integers"
         raise ValueError(f"`{name}` must broadcast to (B, h, T, S) = {shape}, got {tuple(given.shape)}; {fix}")
     mask = without_repeats(mask)
-    check_dense_size(
-        f"`{name}`", 4 * mask.numel() * (mask.dtype == torch.bool), mask.device, "pass an edge_index instead"
-    )
+    if mask.dtype == torch.bool:
+        check_dense_size(f"`{name}`", 4 * mask.numel(), mask.device, "pass an edge_index instead")
     return check_float_tensor(name, as_additive(mask))
 
 

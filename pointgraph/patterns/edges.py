@@ -6,6 +6,7 @@ from torch_geometric import EdgeIndex
 
 from pointgraph import kernels
 from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe
+from pointgraph.clouds import Clouds
 from pointgraph.ops.define import index_operator
 
 
@@ -32,18 +33,57 @@ def _fake_groups(edges: Tensor, side: int, num_nodes: int) -> list[Tensor]:
     lambda edges, *sizes: [edges.new_empty(edges.shape, dtype=torch.int32), *_fake_groups(edges, *sizes[:2])]
 )
 def prepare_edges(
-    edge_index: Tensor, num_sources: int, num_targets: int, source_batch: Tensor | None, target_batch: Tensor | None
+    edge_index: Tensor,
+    num_sources: int,
+    num_targets: int,
+    source_batch: Tensor | None,
+    target_batch: Tensor | None,
+    is_searched: bool,
 ) -> list[Tensor]:
-    """An int32 copy of `edge_index`, once it is in range and stays within clouds, then its `Adjacency` by target."""
+    """An int32 copy of `edge_index`, once it is in range and stays within clouds, then its `Adjacency` by target.
+
+    What our own search has just returned is known to be right, and sorted by target.
+    """
     if max(num_sources, num_targets, edge_index.shape[1]) >= MAX_INDEX:
         raise ValueError(f"a graph must have fewer than {MAX_INDEX:,} nodes and edges, the limit of 32-bit indices")
     kernel = kernels.find(kernels.edges, edge_index)
     if prepared := kernel and kernel.prepare(edge_index, num_sources, num_targets, source_batch, target_batch):
         return [prepared[0], *prepared[1]]
-    if edge_index.shape[1] and not edge_index.is_meta:
-        _raise_on_bad_edge(edge_index, (num_sources, num_targets), source_batch, target_batch)
+    is_sorted = is_searched
+    if not is_searched and not edge_index.is_meta:
+        is_sorted = _check_edges(edge_index, (num_sources, num_targets), source_batch, target_batch)
     edges = edge_index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-    return [edges, *group_edges(edges, 1, num_targets)]
+    if not is_sorted:
+        return [edges, *group_edges(edges, 1, num_targets)]
+    return [
+        edges,
+        _bounds(edges[1], num_targets),
+        edges[0],
+        torch.arange(edges.shape[1], dtype=torch.int32, device=edges.device),
+    ]
+
+
+def _check_edges(
+    edge_index: Tensor, counts: tuple[int, int], source_batch: Tensor | None, target_batch: Tensor | None
+) -> bool:
+    """Raise on a bad edge or cloud id, and tell whether the edges are sorted by target, all in one wait."""
+    if not edge_index.shape[1] or not min(counts):
+        findings = [edge_index.new_full((), edge_index.shape[1] > 0, dtype=torch.bool)] * 2
+    else:
+        sides = [side.clamp(0, count - 1) for side, count in zip(edge_index, counts, strict=True)]
+        is_bad = (sides[0] != edge_index[0]) | (sides[1] != edge_index[1])
+        if source_batch is not None and target_batch is not None:
+            is_bad |= source_batch[sides[0]] != target_batch[sides[1]]
+        findings = [is_bad.any(), (sides[1][1:] < sides[1][:-1]).any()]
+    batches = [batch for batch in (source_batch, target_batch) if batch is not None]
+    has_bad_edge, is_unsorted, *are_negative = torch.stack(
+        [*findings, *[(batch < 0).any() for batch in batches]]
+    ).tolist()
+    for batch in batches if any(are_negative) else ():
+        Clouds(batch, len(batch), batch.device).check(may_wait=True)
+    if has_bad_edge:
+        _raise_on_bad_edge(edge_index, counts, source_batch, target_batch)
+    return not is_unsorted
 
 
 def _raise_on_bad_edge(
@@ -72,5 +112,10 @@ def group_edges(edges: Tensor, side: int, num_nodes: int) -> list[Tensor]:
     if kernel := kernels.find(kernels.edges, edges):
         return [*kernel.group(edges, side, num_nodes)]
     owners, order = edges[side].sort(stable=True)
-    bounds = torch.arange(num_nodes + 1, dtype=torch.int32, device=edges.device)
-    return [torch.searchsorted(owners, bounds, out_int32=True), edges[1 - side][order], order.int()]
+    return [_bounds(owners, num_nodes), edges[1 - side][order], order.int()]
+
+
+def _bounds(owners: Tensor, num_nodes: int) -> Tensor:
+    return torch.searchsorted(
+        owners, torch.arange(num_nodes + 1, dtype=torch.int32, device=owners.device), out_int32=True
+    )

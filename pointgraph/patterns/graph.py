@@ -1,7 +1,5 @@
 """A prepared graph."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from pointgraph.modes import has_values, is_exporting
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.edges import group_edges, prepare_edges, read_edge_index
 
-Ids = Tensor | tuple[Tensor | None, Tensor | None] | tuple[Clouds, Clouds] | None
+Ids = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
 class Graph(Pattern):
@@ -30,18 +28,30 @@ class Graph(Pattern):
         Graph(sources=3, targets=3, edges=3)
     """
 
+    _most_sources: int | None = None
+    """A bound on the edges into one target, if one is known."""
+
     def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], batch: Ids = None) -> None:
         edge_index = read_edge_index("edge_index", edge_index)
-        sources, targets = _read_clouds(num_nodes, batch, edge_index.device)
+        self._prepare(edge_index, *_read_clouds(num_nodes, batch, edge_index.device), searched_cap=None)
+        if self._by_target is not None and not edge_index.is_cpu and has_values(edge_index) and self.num_edges:
+            self._most_sources = int(self._by_target.ptr.diff().max())  # One wait now can save each layer a launch.
+
+    def _prepare(self, edge_index: Tensor, sources: Clouds, targets: Clouds, searched_cap: int | None) -> None:
         super().__init__(targets, sources)
         check_device("edge_index", edge_index, targets.device)
         self._by_target: Adjacency | None = None
         self._by_source: Adjacency | None = None
+        self._most_sources = searched_cap
         if is_exporting():
             self._edges = edge_index
             return
-        batches = (None, None) if sources.is_single and targets.is_single else (sources.batch, targets.batch)
-        self._edges, *by_target = prepare_edges(edge_index, sources.num_rows, targets.num_rows, *batches)
+        is_searched = searched_cap is not None
+        needs_ids = not is_searched and not (sources.is_single and targets.is_single)
+        source_batch, target_batch = (sources.batch, targets.batch) if needs_ids else (None, None)
+        self._edges, *by_target = prepare_edges(
+            edge_index, sources.num_rows, targets.num_rows, source_batch, target_batch, is_searched
+        )
         self._by_target = Adjacency(*by_target)
 
     @property
@@ -56,7 +66,9 @@ class Graph(Pattern):
 
     def to(self, device: torch.device | str) -> "Graph":
         sources, targets = copy_pair(self.key_clouds, self.query_clouds, device)
-        return graph_between(self._edges.to(device), targets, sources)
+        graph = graph_between(self._edges.to(device), targets, sources)
+        graph._most_sources = self._most_sources
+        return graph
 
     def _transpose(self) -> Adjacency:
         """The edges grouped by source, for backward. Kernels trust this and `_by_target`: never hand them out."""
@@ -75,15 +87,17 @@ class Graph(Pattern):
         )
 
 
-def graph_between(edge_index: object, query_clouds: Clouds, key_clouds: Clouds) -> Graph:
-    """A `Graph` over clouds that have been read already."""
-    return Graph(cast(Tensor, edge_index), (key_clouds.num_rows, query_clouds.num_rows), (key_clouds, query_clouds))
+def graph_between(
+    edge_index: object, query_clouds: Clouds, key_clouds: Clouds, searched_cap: int | None = None
+) -> Graph:
+    """A `Graph` over clouds that have been read already. Edges from our own search come with its cap."""
+    graph = Graph.__new__(Graph)
+    graph._prepare(read_edge_index("edge_index", edge_index), key_clouds, query_clouds, searched_cap)
+    return graph
 
 
 def _read_clouds(num_nodes: object, batch: object, device: torch.device) -> tuple[Clouds, Clouds]:
     """The sources' and the targets' clouds."""
-    if isinstance(batch, tuple) and len(batch) == 2 and isinstance(batch[0], Clouds):
-        return batch[0], batch[1]
     counts, batches = (tuple(value) if isinstance(value, (tuple, list)) else (value,) for value in (num_nodes, batch))
     if len(counts) not in (1, 2) or len(batches) not in (1, 2):
         raise ValueError("`num_nodes` and `batch` must each be one value or a (sources, targets) pair")

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from pointgraph.checks import check_edge_count
 from pointgraph.clouds import Clouds
-from pointgraph.modes import has_values
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.buckets import Buckets, plan_buckets
 from pointgraph.patterns.graph import Graph, graph_between
@@ -18,7 +17,7 @@ class Groups(Pattern):
         query_clouds: The queries' clouds.
         key_clouds: The keys' clouds, as many.
         mask: Added to the logits; 4-D, in the padded layout.
-        windows: The groups, if they are smaller than the clouds.
+        windows: The groups, if they are smaller than the clouds. Some may be empty.
     """
 
     def __init__(
@@ -29,8 +28,6 @@ class Groups(Pattern):
         self.queries, self.keys = windows or query_clouds, windows or key_clouds
         self.is_dense = self.queries.shape is not None and self.keys.shape is not None
         self._buckets: Buckets | None = None
-        if not self.is_dense and query_clouds.device.type == "cuda" and has_values(self.queries.batch):
-            _ = self.buckets  # Wait for the device now, so that no layer has to.
 
     @property
     def buckets(self) -> Buckets:
@@ -41,6 +38,7 @@ class Groups(Pattern):
         return self._buckets
 
     def to(self, device: torch.device | str) -> "Groups":
+        _ = self.queries.layout, self.keys.layout  # Read the ids now, so that no layer has to wait for the device.
         queries, keys = copy_pair(self.query_clouds, self.key_clouds, device)
         mask = None if self.mask is None else self.mask.to(device)
         return Groups(queries, keys, mask, self.windows and self.windows.copy_to(queries.device))
@@ -59,4 +57,5 @@ class Groups(Pattern):
         return (owners[self.keys.batch] == key_batch).all() & (owners[self.queries.batch] == query_batch).all()
 
     def __repr__(self) -> str:
-        return f"Groups(queries={self.queries.num_rows}, keys={self.keys.num_rows}, groups={self.keys.count})"
+        count = self.keys.count if self.windows is None else int(self.windows.sizes.count_nonzero())
+        return f"Groups(queries={self.queries.num_rows}, keys={self.keys.num_rows}, groups={count})"

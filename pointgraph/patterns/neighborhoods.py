@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pointgraph.checks import INDEX_DTYPES, check_count, check_finite, describe
 from pointgraph.clouds import Clouds, Layout
@@ -54,8 +55,12 @@ class _GraphNeighborhood(Neighborhood):
 
     def prepare(self, tokens: Tokens, pos: Tensor | None) -> Graph:
         pos, clouds, rows = self.real_points(tokens, pos)
-        edge_index = search_graph(pos, clouds, self._wanted(), loop=True, name="pos")
-        return graph_between(edge_index if rows is None else rows[edge_index], tokens.clouds, tokens.clouds)
+        edge_index = search_graph(pos, clouds, wanted := self._wanted(), loop=True, name="pos")
+        edge_index, cap = (
+            edge_index if rows is None else rows[edge_index],
+            wanted.cap if wanted.backend == "builtin" else None,
+        )
+        return graph_between(edge_index, tokens.clouds, tokens.clouds, searched_cap=cap)
 
 
 @dataclass(frozen=True)
@@ -132,10 +137,15 @@ class Window(Neighborhood):
         (order,) = curve_rows(pos, *(layout := clouds.layout), curve=self.order)
         ranks = torch.arange(pos.shape[0], device=pos.device) - layout.ptr[clouds.batch[order]]
         opens = (ranks == 0) | (ranks % self.size == (self.size // 2 if self.shift else 0))
+        most = pos.shape[0] // self.size + (1 + self.shift) * (layout.ptr.shape[0] - 1)  # Counting would be a wait.
         if rows is not None and tokens.padding is not None:  # Each padding token is a window of its own.
-            order = torch.cat([rows[order], tokens.padding.nonzero()[:, 0]])
-        ptr = torch.cat([opens, opens.new_ones(order.shape[0] - opens.shape[0] + 1)]).nonzero()[:, 0]
-        torch._check(ptr.shape[0] >= 1)
+            padding = tokens.padding.nonzero()[:, 0]
+            order, opens, most = (
+                torch.cat([rows[order], padding]),
+                pad(opens, (0, padding.shape[0]), value=True),
+                most + padding.shape[0],
+            )
+        ptr = torch.searchsorted(opens.cumsum(0), torch.arange(1, most + 2, device=pos.device))
         return Groups(tokens.clouds, tokens.clouds, windows=Clouds.from_layout(Layout(ptr, order), order.shape[0]))
 
 

@@ -155,7 +155,10 @@ def test_signatures_are_torch_clusters(name):
         parameters = inspect.signature(function).parameters.values()
         return [(each.name, each.default) for each in parameters if each.kind != each.KEYWORD_ONLY]
 
-    assert positional(getattr(pg, name)) == positional(getattr(torch_cluster, name))
+    theirs = positional(getattr(torch_cluster, name))
+    if name == "fps":  # PyG's keyword `x` may stand in for `src`.
+        theirs[0] = "src", None
+    assert positional(getattr(pg, name)) == theirs
 
 
 @pytest.mark.cluster

@@ -140,10 +140,12 @@ def test_edge_attr_enters_keys_and_values():
         same_with_gradients(block(data).x, expected, [edge_attr, *block.parameters()])
 
 
-def test_edge_features_keep_no_edges_by_channels_tensor():
+def test_edge_features_keep_no_edges_by_channels_tensor(device):
     def saved(k):
         x, pos, _ = ragged([300])
         graph, layer = pg.KNN(k)(pos), pg.Attention(DIM, HEADS, edge_dim=3)
         return reference.saved_bytes(lambda: layer(x, graph, edge_attr=torch.randn(300 * k, 3)))
 
-    assert saved(64) - saved(16) == 300 * 48 * (HEADS + 3) * 4
+    assert (
+        saved(64) - saved(16) == 300 * 48 * (HEADS + 3 if device.type == "cpu" else 8) * 4
+    )  # A GPU pads, and keeps no weights.

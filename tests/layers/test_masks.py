@@ -154,7 +154,7 @@ def test_an_expanded_mask_is_never_written_out(dtype, shape, ragged_input):
 @pytest.mark.parametrize("shape", [(3, 2, 40, 40), (1, 2, 40, 40), (3, 1, 1, 40), (1, 1, 40, 1)])
 @pytest.mark.parametrize("cells", [1, 2**22])
 def test_gradients_of_a_mask_and_of_key_padding(shape, cells, monkeypatch):
-    monkeypatch.setattr("pointgraph.kernels.cpu.group_attention._MASK_GRADIENT_CELLS", cells)
+    monkeypatch.setattr("pointgraph.kernels.operands._MASK_GRADIENT_CELLS", cells)
     layer, (x, _, batch) = pg.Attention(DIM, HEADS), ragged([40, 3, 35], shuffle=True)
     mask, key_bias = torch.randn(shape, requires_grad=True), torch.randn(78, requires_grad=True)
     source, target = edge_index = reference.all_pairs(batch)

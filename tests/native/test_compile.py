@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import pointgraph as pg
 from tests import cases
 from tests.reference import close
 
@@ -58,6 +59,15 @@ def test_dropout_and_drop_path_stay_in_one_graph(name):
     close(case(compiled), case())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["block-masked", "block-relative", "block-rope", "decoder_layer-dense", "conv-edges"])
+@pytest.mark.parametrize("switch", [torch.enable_grad, pg.disable_kernels])
+def test_one_graph_under_a_default_device(name, switch, device):
+    case = cases.make(name)
+    with torch.device(device), switch():
+        close(case(torch.compile(case.module, fullgraph=True, dynamic=True, backend="aot_eager")), case(), 2e-4)
+
+
 def test_a_compiled_layer_still_checks_edges():
     case = cases.make("block-edges")
     compiled = torch.compile(case.module, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -67,7 +77,7 @@ def test_a_compiled_layer_still_checks_edges():
 
 @pytest.mark.parametrize(
     ("name", "operator"),
-    [("block-edges", "graph_attention"), ("block-dense", "group_attention"), ("block-dense", "mlp")],
+    [("block-edges", "graph_attention"), ("block-masked", "group_attention"), ("block-dense", "mlp")],
 )
 def test_a_compiled_layer_runs_the_kernels(name, operator):
     case, graphs = cases.make(name), []

@@ -55,10 +55,22 @@ def test_no_kernel_runs_outside_an_operator(monkeypatch, device):
     assert all(depths) and (depths or device.type != "cpu")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "offset_features_backward"])
-def test_opcheck(name):
+def checked_operators():
+    for name in NAMES:
+        if name not in ("offset_features_backward", "turns_backward"):  # Their gradients are the plain ones.
+            yield pytest.param(name, marks=[pytest.mark.triton] * name.startswith(("segment", "turns")))
+
+
+@pytest.mark.parametrize("name", list(checked_operators()))
+def test_opcheck(name, request):
     with Calls() as mode:
-        use_everything()
+        if request.node.get_closest_marker("triton"):  # Only GPUs have these kernels.
+            request.getfixturevalue("triton_kernels")
+            x, pos, _ = ragged([9])
+            pg.RotaryEncoding()(*[x.view(9, 2, 8)] * 2, pos)
+            sum(pg.VoxelPool(0.5, reduce)(x.requires_grad_(), pos).x.sum() for reduce in ("max", "mean")).backward()
+        else:
+            use_everything()
     _, _, batch = ragged([3, 4], shuffle=True)
     for arguments, keywords in mode.calls.get(name, [((batch, None, "batch"), {})])[:2]:
         trains = not name.endswith("backward")
@@ -80,7 +92,7 @@ def test_make_fx_replays_on_other_values(name, records_gradients):
         keywords["batch"] = torch.randint(4, keywords["batch"].shape)
     with torch.set_grad_enabled(records_gradients):
         program = make_fx(lambda x, keywords: case.module(x, **keywords))(case.x, case.keywords)
-    assert "pointgraph" in program.code
+    assert "pointgraph" in program.code or not x.is_cpu  # A GPU leaves dense input to torch.
     same_with_gradients(program(x.requires_grad_(), keywords), case.module(x, **keywords), [x])
 
 
@@ -119,7 +131,9 @@ def test_the_profiler_names_the_kernels():
 
 
 @pytest.mark.parametrize(("name", "pairs"), [("block-edges", 37), ("block-dense", 3 * 49), ("block-ragged", 49 + 121)])
-def test_the_flop_counter(name, pairs):
+def test_the_flop_counter(name, pairs, device):
+    if name == "block-dense" and device.type != "cpu":
+        pytest.skip("torch's own attention counts its backward in another way")
     case = cases.make(name)
     with FlopCounterMode(display=False) as forward:
         case()

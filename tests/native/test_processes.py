@@ -125,8 +125,8 @@ def test_processes_fill_an_empty_cache_at_once(tmp_path):
 def test_nowhere_to_write_the_cache(tmp_path):
     for folder in "pointgraph", "tests":
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    blocker = tmp_path / "pointgraph/kernels/cpu/__pycache__"
-    blocker.touch()  # A file in the folder's place stops even the superuser.
+    for folder in "cpu", "cpu/runtime":  # A file in the folder's place stops even the superuser.
+        (blocker := tmp_path / f"pointgraph/kernels/{folder}/__pycache__").touch()
     finish(
         start(
             FIRST_CALL,
@@ -237,3 +237,9 @@ child.start(), child.join(120), child.kill()
 assert child.exitcode == 0
 """)
     )
+
+
+@pytest.mark.slow
+def test_compiling_before_any_kernel_has_loaded():
+    compiles = "torch.compile(pg.TransformerBlock(16, 2), fullgraph=True, backend='eager')(torch.randn(2, 9, 16))"
+    finish(start(f"import torch, pointgraph as pg; {compiles}"))

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import pointgraph as pg
 from pointgraph.functional import attention
 from pointgraph.kernels.cpu.runtime.jit import Kernel
-from pointgraph.ops.attention import fused_groups, padded, varlen
+from pointgraph.ops.attention import padded, varlen
 from pointgraph.patterns.edges import group_edges
 from tests import cases, reference
 from tests.accelerator import as_accelerator
@@ -64,22 +64,44 @@ def flash_calls(device, monkeypatch):
 
     if device.type == "cpu":
         monkeypatch.setattr(varlen, "has_flash_attention", lambda device: True)
-        monkeypatch.setattr(fused_groups, "run", lambda request: "standing in for CUDA")
     chosen = stand_in if device.type == "cpu" else real
     monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or chosen(*a, **k))
     return calls
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "served"),
-    [([9, 1, 20], torch.float16, True), ([9, 0, 20], torch.float16, False), ([9, 1, 20], torch.float32, False)],
+    ("sizes", "shuffle", "dtype", "served"),
+    [
+        ([9, 1, 20], False, torch.float16, True),
+        ([9, 1, 20], True, torch.float16, False),
+        ([9, 0, 20], False, torch.float16, False),
+        ([9, 1, 20], False, torch.float32, False),
+    ],
 )
-def test_ragged_clouds_use_varlen_where_it_can_serve(flash_calls, sizes, dtype, served):
-    _, pos, batch = ragged(sizes, shuffle=True)
+def test_ragged_clouds_use_varlen_where_it_can_serve(flash_calls, sizes, shuffle, dtype, served):
+    _, pos, batch = ragged(sizes, shuffle)
     tensors = [torch.randn(len(batch), 2, 8, dtype=dtype, requires_grad=True) for _ in range(3)]
-    out = attention(*tensors, pg.Global()(pos, batch), scale=0.3)
+    with as_accelerator():
+        out = attention(*tensors, pg.Global()(pos, batch), scale=0.3)
     same_with_gradients(out, reference.attention(*tensors, all_pairs(batch), scale=0.3)[0], tensors, tolerance=4e-3)
     assert len(flash_calls) == served
+
+
+def test_varlen_takes_the_one_wait_that_reads_the_ids(flash_calls, monkeypatch):
+    monkeypatch.setattr(varlen, "varlen_attn", lambda query, *given, scale: flash_calls.append(given[-2:]) or query)
+    layer, (x, _, batch) = pg.Attention(16, 2).half(), ragged([9, 1, 20], dtype=torch.float16)
+    with as_accelerator() as cost:
+        layer(x, batch=batch)
+    assert flash_calls == [(20, 20)] and len(cost.waits) == 1 and "aten.sort" not in cost.launches
+
+
+def test_dropping_everything_does_not_rely_on_torchs_kernel(monkeypatch):
+    def divides(query, key, value, mask, p=0.0, **options):
+        return scaled_dot_product_attention(query, key, value, mask, p, **options) / (1 - p)
+
+    monkeypatch.setattr(padded, "scaled_dot_product_attention", divides)
+    with pg.attention_backend("padded"):
+        assert not attention(*torch.randn(3, 9, 2, 8), None, dropout_p=1).any()
 
 
 def test_batches_are_split_at_the_row_limit(monkeypatch, device):

@@ -4,7 +4,6 @@ A tile of queries lies across the vector lanes while blocks of keys stream past,
 reduction across lanes. Each output has one writer and a fixed order of summation.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,7 +20,6 @@ from pointgraph.kernels.operands import Gradients, GroupAttention, Results, drop
 __all__ = ["DTYPES", "allocate", "backward", "forward"]
 SAVED = 0, 1
 allocate = GroupAttention.allocate
-_MASK_GRADIENT_CELLS = 2**22  # Worked out at a time, before they are summed to the mask's own shape.
 _KEY_BLOCK = 64
 _QUERIES_PER_ITEM = 512
 _LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
@@ -333,23 +331,12 @@ def forward(operands: GroupAttention, results: Results) -> None:
 
 def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
     """One item takes all of a group's queries, so it owns the keys."""
-    (count, heads, size), mask, statistics = operands.query.shape, operands.mask, saved[1]
+    (count, heads, size), statistics = operands.query.shape, saved[1]
     grads = {name: empty(tensor.shape, tensor) for name, tensor in zip(operands._fields, operands[:3], strict=False)}
     grad_bias = statistics.new_zeros(len(operands.key), heads) if "key_bias" in wanted else None
     arrays = *map(as_rows, (*saved, grad_results[0], *grads.values())), grad_bias
     numbers = operands.scale, operands.dropout_p, dropout_scale(operands.dropout_p), *_widths(size)
-    if mask is None or "mask" not in wanted:
-        _launch(_backward, count + 1, operands, *arrays, None, *numbers)
-    else:
-        grads["mask"], groups = statistics.new_zeros(mask.shape), len(operands.query_ptr) - 1
-        shape = heads, int(operands.query_ptr.diff().max()) if groups else 0, mask.shape[3]
-        step = _MASK_GRADIENT_CELLS // max(math.prod(shape), 1) + 1
-        for first in range(0, groups, step):
-            bounds, own = slice(first, first + step + 1), slice(first, first + step) if len(mask) > 1 else slice(None)
-            part = operands._replace(
-                query_ptr=operands.query_ptr[bounds], key_ptr=operands.key_ptr[bounds], mask=mask[own]
-            )
-            cells = statistics.new_zeros(len(part.query_ptr) - 1, *shape)
-            _launch(_backward, count + 1, part, *arrays, cells, *numbers)
-            grads["mask"][own] += cells.sum_to_size(mask[own].shape)
-    return grads if grad_bias is None else grads | {"key_bias": grad_bias.sum(1)}
+    grad_mask = operands.run_backward(
+        lambda part, cells: _launch(_backward, count + 1, part, *arrays, cells, *numbers), wanted
+    )
+    return {**grads, "mask": grad_mask, "key_bias": None if grad_bias is None else grad_bias.sum(1)}

@@ -5,19 +5,17 @@ A leaf's worth of nearby queries walks the tree together, one query in each vect
 """
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
-from pointgraph.kernels.cpu.runtime.simd import Lanes, bits, full, load, store, where
+from pointgraph.kernels.cpu.runtime.simd import Lanes, bits, full, load, squared, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
-from pointgraph.kernels.memory import empty
-from pointgraph.kernels.operands import Layout
+from pointgraph.kernels.operands import Search
 
 NEEDS_CURVE_ORDER = False
-MAX_NEIGHBORS = 2**31
+_COUNT_FIRST_ABOVE = 64  # Past this cap, counting a radius's points costs less than reserving room for the cap.
 _LANES = 16
 _LEAVES_PER_TASK = 64
 
@@ -101,7 +99,7 @@ def _search(
                 query = load(queries, axis, 0, _LANES)
                 low, high = boxes[node, axis], boxes[node, dims + axis]
                 gap = query - where(query < low, low, where(query > high, high, query))
-                distance += gap * gap
+                distance += squared(gap)
             if not bits(_precedes(distance, boxes[node, 2 * dims], worst_distance, worst_row)):
                 continue
             if end - begin > _LANES:
@@ -118,7 +116,7 @@ def _search(
                 distance = zeros
                 for axis in range(dims):
                     gap = load(queries, axis, 0, _LANES) - points[candidate, axis]
-                    distance += gap * gap
+                    distance += squared(gap)
                 distance = where(own_row == row, np.inf, distance)
                 fits = _precedes(distance, row, worst_distance, worst_row)
                 if counting:
@@ -161,38 +159,38 @@ def _write_edges(
             neighbors[np.uint64(first + rank)] = table[np.uint64(offsets[row] + rank)]
 
 
-class Search:
-    """Queries and the points they look for. With `queries=None`, each point looks for the others."""
+def search(request: Search) -> Tensor | None:
+    """The edges. Only another device's kernel ever declines."""
+    points, queries, loop, dims = (
+        request.points,
+        request.queries,
+        request.loop,
+        tree.specialised(request.points.shape[1]),
+    )
+    cap = min(request.cap, request.read(request.layout.ptr.diff().max()))
+    forest = tree.build(points, request.layout, _LANES)
+    asking = forest if queries is None else tree.build(queries, request.query_layout, _LANES)
+    first_leaf, count = asking.roots // 2, len(asking.rows)
 
-    def __init__(
-        self, points: Tensor, layout: Layout, queries: Tensor | None, query_layout: Layout, limit: float
-    ) -> None:
-        forest = tree.build(points, layout, _LANES)
-        asking = forest if queries is None else tree.build(queries, query_layout, _LANES)
-        first_leaf = asking.roots // 2
-        self._leaves = int(first_leaf[-1])
-        self._num_queries = len(asking.rows)
-        self._dims = tree.specialised(points.shape[1])
-        self._arguments = (*forest, asking.ptr, first_leaf, asking.rows, asking.points, limit, queries is None)
-
-    def _run(self, offsets: ndarray, table: ndarray) -> ndarray:
-        counts = np.empty(self._num_queries, np.int64)
-        grain = max(_LEAVES_PER_TASK * 3 // max(self._dims, 3), 1)
-        _search.parallel(self._leaves, grain, *self._arguments, offsets, table, counts, self._dims)
+    def run(offsets: ndarray, table: ndarray) -> ndarray:
+        counts, grain = np.empty(count, np.int64), max(_LEAVES_PER_TASK * 3 // max(dims, 3), 1)
+        arguments = *forest, asking.ptr, first_leaf, asking.rows, asking.points, request.limit, queries is None
+        _search.parallel(int(first_leaf[-1]), grain, *arguments, offsets, table, counts, dims)
         return counts
 
-    def count(self) -> Tensor:
-        """Points within the squared distance `limit` of each query."""
-        return torch.from_numpy(self._run(np.empty(0, np.int64), np.empty(0, np.int32)))
-
-    def edges(self, capacity: Tensor, loop: bool, query_side: int) -> Tensor:
-        """Up to `capacity[q]` nearest points for each query `q`, after itself if `loop`."""
-        offsets = np.zeros(self._num_queries + 1, np.int64)
-        np.cumsum(capacity.numpy(force=True), out=offsets[1:])
-        table = np.empty(offsets[-1], np.int32)
-        counts = self._run(offsets, table)
-        ends = np.cumsum(counts + loop)
-        edge_index = empty((2, int(ends[-1])), capacity, torch.int64)
-        sides = edge_index[query_side], edge_index[1 - query_side]
-        _write_edges.parallel(self._num_queries, 8192, offsets, table, counts, ends, loop, *sides)
-        return edge_index
+    if request.limit < np.inf and cap > _COUNT_FIRST_ABOVE:
+        capacity = run(np.empty(0, np.int64), np.empty(0, np.int32))
+    else:
+        capacity = np.repeat(np.diff(forest.ptr) - (queries is None), np.diff(asking.ptr))
+        if request.query_layout.order is not None:
+            capacity[request.query_layout.order.numpy()] = capacity.copy()
+    offsets = np.zeros(count + 1, np.int64)
+    np.cumsum(np.minimum(capacity, cap - loop), out=offsets[1:])
+    request.check_size(int(offsets[-1]) + loop * count)
+    counts = run(offsets, table := np.empty(offsets[-1], np.int32))
+    ends = np.cumsum(counts + loop)
+    edges = request.new_edges(int(ends[-1]))
+    _write_edges.parallel(
+        count, 8192, offsets, table, counts, ends, loop, edges[request.query_side], edges[1 - request.query_side]
+    )
+    return edges

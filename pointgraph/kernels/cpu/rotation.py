@@ -4,11 +4,11 @@ import numpy as np
 
 from pointgraph.kernels.cpu.runtime.jit import DTYPES, Const, Kernel, as_rows
 from pointgraph.kernels.cpu.runtime.simd import full, join, load, shuffle_pairs, store, tile
-from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Gradients, Results, Rotation
 
 __all__ = ["DTYPES", "allocate", "backward", "forward"]
 PLAIN_GRADIENTS = ("table",)
+allocate = Rotation.allocate
 _ELEMENTS_PER_TASK = 2**18
 
 
@@ -32,10 +32,6 @@ def _rotate(
             store(out, row, column, head * cos + shuffle_pairs(head, 1, 0) * (sin * signs))
 
 
-def allocate(operands: Rotation) -> Results:
-    return [empty(operands.x.shape, operands.x)]
-
-
 def forward(operands: Rotation, results: Results, direction: float = 1.0) -> None:
     count, heads, size = operands.x.shape
     arrays = map(as_rows, (*operands, *results))
@@ -43,7 +39,4 @@ def forward(operands: Rotation, results: Results, direction: float = 1.0) -> Non
 
 
 def backward(operands: Rotation, results: Results, grad_results: Results, wanted: list[str]) -> Gradients:
-    (grad_out,) = grad_results
-    assert grad_out is not None
-    forward(turned_back := Rotation(grad_out, operands.table), grads := allocate(turned_back), direction=-1.0)
-    return {"x": grads[0]}
+    return operands.turn_back(forward, grad_results)

@@ -14,7 +14,7 @@ from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
 from pointgraph.kernels.cpu.runtime.simd import bits, full, largest, load, squared, store, where
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
 from pointgraph.kernels.memory import empty
-from pointgraph.kernels.operands import Layout
+from pointgraph.kernels.operands import Sampling
 
 _LEAF_SIZE = 32
 _POINTS_PER_TASK = 8192
@@ -112,13 +112,15 @@ def _sample(
             chosen = node_place[roots[cloud]]
 
 
-def farthest_points(points: Tensor, layout: Layout, first_rows: Tensor, counts: Tensor) -> Tensor:
-    """`counts[b]` rows of each cloud `b`, starting from `first_rows[b]`. Ties go to the lowest row."""
+def farthest_points(request: Sampling) -> Tensor | None:
+    """The rows. Only another device's kernel ever declines."""
+    points, layout, starts, counts = request[:4]
+    first_rows = layout.rows_at((layout.ptr[:-1] + starts).clamp(max=len(points) - 1))
     forest = tree.build(points, layout, _LEAF_SIZE)
     clouds, nodes = len(counts), len(forest.boxes)
     out_ptr = np.concatenate([[0], np.cumsum(counts.numpy(force=True))])
     out = np.empty(out_ptr[-1], np.int64)
-    leaves = empty((nodes // 2, (points.shape[1] + 1) * _LEAF_SIZE), torch.from_numpy(forest.points))
+    leaves = empty((nodes // 2, (points.shape[1] + 1) * _LEAF_SIZE), points)
     _sample.parallel(
         clouds,
         1 + clouds * _POINTS_PER_TASK // len(points),

@@ -125,7 +125,7 @@ def _grow(
 
 
 def build(points: Tensor, layout: Layout, leaf_size: int) -> Forest:
-    """Index float64 `(N, D)` points, wherever they are, on the CPU."""
+    """Index float64 `(N, D)` points."""
     source, ptr = points.numpy(force=True), layout.ptr.numpy(force=True)
     count, dims = source.shape
     roots = np.zeros_like(ptr)

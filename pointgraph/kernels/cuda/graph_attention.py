@@ -1,11 +1,18 @@
-"""Attention over a graph in CSR form, with nothing of size edges x channels.
+"""Attention over a graph in CSR form, which keeps nothing for each edge.
 
-A program takes a few consecutive (row, head) pairs and walks their edges in blocks, so tiles are
-`[PAIRS, EDGES, channels]`. Each output has one writer: there are no atomics, and results are deterministic. Loops
-over loaded bounds use `while`, which Triton's interpreter also runs.
+Tiles are `[pairs, channels]`, a pair being a row and a head, sized so that a thread holds one 16-byte vector. Edges are
+unrolled and get no axis, so sums over them never leave a thread. Backward works out each weight again from its row's
+largest logit and reciprocal sum. Each output has one writer: there are no atomics, and results are deterministic.
+
+Hubs are split. The slots are cut into equal pieces, and a row walks only its first one or two. A launch of the same
+kernel beforehand walks the others, and the row adds up their results in order.
 """
 
+# Triton unrolls loops that grow tuples, and allows no annotation for them.
+# mypy: disable-error-code="assignment, misc"
+
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,256 +20,454 @@ import triton.language as tl
 from torch import Tensor
 
 from pointgraph.kernels.cuda import launch
-from pointgraph.kernels.operands import Gradients, GraphAttention, Results
+from pointgraph.kernels.cuda.launch import TYPES, block, packed, strided
+from pointgraph.kernels.cuda.tiles import INFINITY, own_rows, read, row_sums, write
+from pointgraph.kernels.memory import empty_side_by_side
+from pointgraph.kernels.operands import Gradients, GraphAttention, Results, precise_dtype
 
-DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
-SAVED = (2,)
-_TILE_ELEMENTS = 2048  # Sixteen for each thread of four warps.
-_EDGES_PER_STEP = 4
+DTYPES = tuple(TYPES)
+SAVED = (3,)
+PIECE = 128
+
+
+class _Shape(NamedTuple):
+    heads: int
+    size: int
+    block: int
+    features: int
+    strides: tuple[int, int, int]
+    """Between the rows of the queries, the keys and the values."""
+    precise: tl.dtype
+    pairs: int
+    unroll: int
+    piece: int
+    partial_width: int
+    """Of one pair's results for a piece."""
+
+
+class _Rows(NamedTuple):
+    """An `Adjacency`, and if there can be hubs, the row that owns each edge and the pieces' results."""
+
+    ptr: Tensor
+    neighbor: Tensor
+    edge_id: Tensor
+    owner: Tensor | None
+    partials: Tensor | None
+
+
+class _Inputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    edge_query: Tensor | None
+    edge_attr: Tensor | None
+    dropout: Tensor | None
+    statistics: Tensor | None
+    """`(N, h, 2)`: each softmax's largest logit and reciprocal sum."""
+
+
+class _Upstream(NamedTuple):
+    out: Tensor
+    edge_out: Tensor | None
+    weights: Tensor | None
+    statistics: Tensor
+    """`(N, h, 4)`: each softmax's own two, then the weighted mean of its weights' gradients."""
+
+
+class _Grads(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    edge_query: Tensor | None
+    logits: Tensor | None
+    kept_weights: Tensor | None
+    """Not a gradient: the weights after dropout, for that of `edge_attr`."""
 
 
 @triton.jit
-def _own_pairs(ptr, rows, HEADS: tl.constexpr, PAIRS: tl.constexpr):
-    """This program's rows and heads, which of them exist, and their slots. All offsets are 64-bit."""
-    pair = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
-    row, head = pair // HEADS, pair % HEADS
-    real = row < rows
-    first = tl.load(ptr + row, mask=real, other=0).to(tl.int64)
-    return row, head, real, first, tl.load(ptr + row + 1, mask=real, other=0) - first
+def _own(rows, count, S: tl.constexpr, OF_PIECES: tl.constexpr):
+    """Columns: this program's rows and heads, which are real, their first and end slots; then the most slots."""
+    pair = own_rows(S.pairs)
+    item, head = pair // S.heads, (pair % S.heads).to(tl.int32)
+    real = item < count
+    if OF_PIECES:
+        first = (item * S.piece).to(tl.int32)
+        row = tl.load(rows.owner + tl.load(rows.edge_id + first, real, 0), real, 0).to(tl.int64)
+        real &= first - tl.load(rows.ptr + row, real, 0) >= S.piece
+        end = first + tl.where(real, tl.minimum(tl.load(rows.ptr + row + 1, real, 0) - first, S.piece), 0)
+    else:
+        row, first, end = item, tl.load(rows.ptr + item, real, 0), tl.load(rows.ptr + item + 1, real, 0)
+    return row, head, real, first, end, tl.max(end - first)
 
 
 @triton.jit
-def _next_edges(neighbor, edge_id, first, degree, done, EDGES: tl.constexpr):
-    """`[PAIRS, EDGES]`: the other ends, the edges' numbers, and which of them exist."""
-    rank = done + tl.arange(0, EDGES)[None, :]
-    live, slot = rank < degree[:, None], first[:, None] + rank
-    other = tl.load(neighbor + slot, mask=live, other=0).to(tl.int64)
-    return other, tl.load(edge_id + slot, mask=live, other=0).to(tl.int64), live
+def _walked(first, end, S: tl.constexpr):
+    """How many of its slots a row walks itself."""
+    return tl.minimum(end - first, 2 * S.piece - 1 - (first % S.piece + S.piece - 1) % S.piece)
 
 
 @triton.jit
-def _read(base, starts, mask, SIZE: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr):
-    """`SIZE` channels from each of the two-dimensional `starts`."""
-    channel = tl.arange(0, BLOCK)[None, None, :]
-    return tl.load(base + starts[:, :, None] + channel, mask=mask[:, :, None] & (channel < SIZE), other=0).to(FLOAT)
+def _piece(rows, head, first, end, done, S: tl.constexpr):
+    """Where the results of a row's further piece number `done` lie, and whether it has one."""
+    piece = (first.to(tl.int64) + 2 * S.piece - 1) // S.piece + done
+    return (piece * S.heads + head) * S.partial_width, piece * S.piece < end
 
 
 @triton.jit
-def _write(base, starts, mask, values, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    channel = tl.arange(0, BLOCK)[None, :]
-    tl.store(base + starts[:, None] + channel, values.to(base.dtype.element_ty), mask=mask[:, None] & (channel < SIZE))
+def _keep_piece(rows, real, tiles, S: tl.constexpr):
+    """Threads would exchange values if these were wider than the inputs, so beside 16-bit ones they go in halves."""
+    start = own_rows(S.pairs) * S.partial_width
+    for index in tl.static_range(len(tiles)):
+        tile = tl.broadcast_to(tiles[index], S.pairs, S.block)
+        if rows.partials.dtype.element_ty == tl.int16:
+            tile = tile.to(tl.int32, bitcast=True)
+            write(rows.partials, start, real, tile >> 16, S.block)
+            start += S.block
+        write(rows.partials, start, real, tile, S.block)
+        start += S.block
 
 
 @triton.jit
-def _forward(
-    ptr, neighbor, edge_id, rows, query, query_stride, key, key_stride, value, value_stride, bias, keep, edge_query,
-    edge_attr, out, edge_out, weights, given_scale: tl.float64, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, FEATURES: tl.constexpr, FEATURE_BLOCK: tl.constexpr, PAIRS: tl.constexpr, EDGES: tl.constexpr,
-    FLOAT: tl.constexpr,
-):  # fmt: skip
-    row, head, real, first, degree = _own_pairs(ptr, rows, HEADS, PAIRS)
-    pair, column, longest = row * HEADS + head, head[:, None] * SIZE, tl.max(degree, 0)
-    scale = tl.full([], given_scale, FLOAT)
-    q = _read(query, row[:, None] * query_stride + column, real[:, None], SIZE, BLOCK, FLOAT) * scale
-    if edge_attr is not None:
-        edge_q = _read(edge_query, pair[:, None] * FEATURES, real[:, None], FEATURES, FEATURE_BLOCK, FLOAT) * scale
-    top, total = tl.full([PAIRS], float("-inf"), FLOAT), tl.zeros([PAIRS], FLOAT)
-    mixed, edge_mixed = tl.zeros([PAIRS, BLOCK], FLOAT), tl.zeros([PAIRS, FEATURE_BLOCK], FLOAT)
-    done = 0
-    while done < longest:
-        source, edge, live = _next_edges(neighbor, edge_id, first, degree, done, EDGES)
-        cell = edge * HEADS + head[:, None]
-        logit = tl.sum(q * _read(key, source * key_stride + column, live, SIZE, BLOCK, FLOAT), 2)
-        values = _read(value, source * value_stride + column, live, SIZE, BLOCK, FLOAT)
-        if edge_attr is not None:
-            features = _read(edge_attr, edge * FEATURES, live, FEATURES, FEATURE_BLOCK, FLOAT)
-            logit += tl.sum(edge_q * features, 2)
-        if bias is not None:
-            logit += tl.load(bias + cell, mask=live, other=0)
-        logit = tl.where(live, logit, float("-inf"))
-        if weights is not None:
-            tl.store(weights + cell, logit, mask=live)
-        new_top = tl.maximum(top, tl.max(logit, 1))
-        shift = tl.where(new_top == float("-inf"), 0, new_top)  # A row of -inf gives zeros and not NaN.
-        shrink, weight = tl.exp(top - shift), tl.exp(logit - shift[:, None])
-        top, total = new_top, total * shrink + tl.sum(weight, 1)
-        if keep is not None:
-            weight *= tl.load(keep + cell, mask=live, other=0)
-        mixed = mixed * shrink[:, None] + tl.sum(weight[:, :, None] * values, 1)
-        if edge_attr is not None:
-            edge_mixed = edge_mixed * shrink[:, None] + tl.sum(weight[:, :, None] * features, 1)
-        done += EDGES
-    inverse = 1 / tl.where(total == 0, 1, total)[:, None]
-    _write(out, pair * SIZE, real, mixed * inverse, SIZE, BLOCK)
-    if edge_attr is not None:
-        _write(edge_out, pair * FEATURES, real, edge_mixed * inverse, FEATURES, FEATURE_BLOCK)
-    if weights is not None:
-        tl.debug_barrier()  # Another thread may have stored the logit that this one normalises.
-        top = tl.where(top == float("-inf"), 0, top)
+def _read_piece(rows, start, live, likes, S: tl.constexpr):
+    tiles = ()
+    for index in tl.static_range(len(likes)):
+        tile = read(rows.partials, start, live, S.block, S.block)
+        if rows.partials.dtype.element_ty == tl.int16:
+            start += S.block
+            low = read(rows.partials, start, live, S.block, S.block).to(tl.int32) & 0xFFFF
+            tile = (tile.to(tl.int32) << 16 | low).to(tl.float32, bitcast=True)
+        tiles += (tl.max(tile, 1)[:, None] if likes[index].shape[1] == 1 else tile,)
+        start += S.block
+    return tiles
+
+
+@triton.jit
+def _with_pieces(rows, head, first, end, longest, sums, S: tl.constexpr):
+    """`sums`, plus those of the rows' further pieces."""
+    if rows.partials is not None:
         done = 0
-        while done < longest:
-            _, edge, live = _next_edges(neighbor, edge_id, first, degree, done, EDGES)
-            cells = weights + edge * HEADS + head[:, None]
-            logit = tl.load(cells, mask=live, other=float("-inf"))
-            tl.store(cells, tl.exp(logit - top[:, None]) * inverse, mask=live)
-            done += EDGES
+        while done < longest // S.piece:
+            start, live = _piece(rows, head, first, end, done, S)
+            parts, totals = _read_piece(rows, start, live, sums, S), ()
+            for index in tl.static_range(len(sums)):
+                totals += (sums[index] + parts[index],)
+            sums = totals
+            done += 1
+    return sums
 
 
 @triton.jit
+def _head(base, row, head, live, STRIDE: tl.constexpr, S: tl.constexpr):
+    return read(base, row * STRIDE + head * S.size, live, S.size, S.block).to(S.precise)
+
+
+@triton.jit
+def _features(base, index, live, S: tl.constexpr):
+    """Row `index` of a matrix with a column for each edge feature. Without any, a column of zeros."""
+    if base is None:
+        return tl.full([S.pairs, 1], 0, S.precise)
+    else:
+        return read(base, index * S.features, live, S.features, S.block).to(S.precise)
+
+
+@triton.jit
+def _edge(rows, slot, live):
+    return tl.load(rows.neighbor + slot, live, 0).to(tl.int64), tl.load(rows.edge_id + slot, live, 0).to(tl.int64)
+
+
+@triton.jit
+def _logit(inputs, query, key, edge_query, features, cell, live, scale):
+    logit = row_sums(query * key)
+    if inputs.edge_attr is not None:
+        logit += row_sums(edge_query * features)
+    logit *= scale
+    if inputs.bias is not None:
+        logit += tl.load(inputs.bias + cell, live, 0)
+    return tl.where(live, logit, -INFINITY)
+
+
+@triton.jit
+def _dropped(inputs, values, cell, live):
+    return values if inputs.dropout is None else values * tl.load(inputs.dropout + cell, live, 0)
+
+
+@triton.jit
+def _weight_gradient(inputs, upstream, grad_out, value, grad_edge_out, features, cell, live):
+    grad = row_sums(grad_out * value)
+    if inputs.edge_attr is not None:
+        grad += row_sums(grad_edge_out * features)
+    grad = _dropped(inputs, grad, cell, live)
+    return grad if upstream.weights is None else grad + tl.load(upstream.weights + cell, live, 0)
+
+
+@triton.jit
+def _finite(top):
+    """A row of -inf gives zeros, and not NaN."""
+    return tl.where(top == -INFINITY, 0, top)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _forward(rows, count, inputs, results, given_scale: tl.float64, S: tl.constexpr, OF_PIECES: tl.constexpr):
+    out, edge_out, logits_out = results
+    row, head, real, first, end, longest = _own(rows, count, S, OF_PIECES)
+    pair, degree, scale = row * S.heads + head, _walked(first, end, S), tl.full([], given_scale, S.precise)
+    query, edge_query = (
+        _head(inputs.query, row, head, real, S.strides[0], S),
+        _features(inputs.edge_query, pair, real, S),
+    )
+    top, total = tl.full([S.pairs, 1], -INFINITY, S.precise), tl.full([S.pairs, 1], 0, S.precise)
+    mixed, edge_mixed = tl.zeros_like(query), tl.zeros_like(edge_query)
+    done = 0
+    while done < tl.minimum(longest, 2 * S.piece):
+        edges, new_top = (), top
+        for step in tl.static_range(tl.constexpr(S.unroll)):
+            live = done + step < degree
+            source, edge = _edge(rows, first + done + step, live)
+            key, features = (
+                _head(inputs.key, source, head, live, S.strides[1], S),
+                _features(inputs.edge_attr, edge, live, S),
+            )
+            logit = _logit(inputs, query, key, edge_query, features, edge * S.heads + head, live, scale)
+            if logits_out is not None:
+                tl.store(logits_out + edge * S.heads + head, logit, live)
+            edges, new_top = edges + ((source, edge, live, features, logit),), tl.maximum(new_top, logit)  # noqa: RUF005
+        shrink = tl.exp(top - _finite(new_top))
+        top, total, mixed, edge_mixed = new_top, total * shrink, mixed * shrink, edge_mixed * shrink
+        for step in tl.static_range(tl.constexpr(S.unroll)):
+            source, edge, live, features, logit = edges[step]
+            weight = tl.exp(logit - _finite(top))
+            total += weight
+            weight = _dropped(inputs, weight, edge * S.heads + head, live)
+            mixed += weight * _head(inputs.value, source, head, live, S.strides[2], S)
+            edge_mixed += weight * features
+        done += S.unroll
+    if OF_PIECES:
+        _keep_piece(rows, real, (mixed, edge_mixed, top, total), S)
+    else:
+        if rows.partials is not None:
+            done = 0
+            while done < longest // S.piece:
+                start, has_piece = _piece(rows, head, first, end, done, S)
+                parts = _read_piece(rows, start, has_piece, (mixed, edge_mixed, top, total), S)
+                part_top = tl.where(has_piece, parts[2], -INFINITY)
+                joint_top = tl.maximum(top, part_top)
+                ours, theirs = tl.exp(top - _finite(joint_top)), tl.exp(part_top - _finite(joint_top))
+                mixed, edge_mixed = mixed * ours + parts[0] * theirs, edge_mixed * ours + parts[1] * theirs
+                top, total = joint_top, total * ours + parts[3] * theirs
+                done += 1
+        inverse = tl.where(total == 0, 0, 1 / tl.where(total == 0, 1, total))
+        write(out, pair * S.size, real, mixed * inverse, S.size)
+        if edge_out is not None:
+            write(edge_out, pair * S.features, real, edge_mixed * inverse, S.features)
+        if inputs.statistics is not None:
+            write(inputs.statistics, 2 * pair, real, tl.where(tl.arange(0, 2)[None, :] == 0, _finite(top), inverse), 2)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _backward_by_target(
-    ptr, neighbor, edge_id, rows, key, key_stride, value, value_stride, keep, edge_attr, weights, grad_out,
-    grad_edge_out, grad_weights, grad_query, grad_logits, grad_edge_query, given_scale: tl.float64,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, FEATURES: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr, EDGES: tl.constexpr, FLOAT: tl.constexpr,
-):  # fmt: skip
-    row, head, real, first, degree = _own_pairs(ptr, rows, HEADS, PAIRS)
-    pair, column, longest = row * HEADS + head, head[:, None] * SIZE, tl.max(degree, 0)
-    upstream = _read(grad_out, pair[:, None] * SIZE, real[:, None], SIZE, BLOCK, FLOAT)
-    if edge_attr is not None:
-        edge_upstream = _read(grad_edge_out, pair[:, None] * FEATURES, real[:, None], FEATURES, FEATURE_BLOCK, FLOAT)
-    mean = tl.zeros([PAIRS], FLOAT)
-    total, edge_total = tl.zeros([PAIRS, BLOCK], FLOAT), tl.zeros([PAIRS, FEATURE_BLOCK], FLOAT)
-    for sweep in tl.static_range(2):  # The first finds the mean gradient of the weights, which the second subtracts.
-        done = 0
-        while done < longest:
-            source, edge, live = _next_edges(neighbor, edge_id, first, degree, done, EDGES)
-            cell = edge * HEADS + head[:, None]
-            grad = tl.sum(upstream * _read(value, source * value_stride + column, live, SIZE, BLOCK, FLOAT), 2)
-            if edge_attr is not None:
-                features = _read(edge_attr, edge * FEATURES, live, FEATURES, FEATURE_BLOCK, FLOAT)
-                grad += tl.sum(edge_upstream * features, 2)
-            if keep is not None:
-                grad *= tl.load(keep + cell, mask=live, other=0)
-            if grad_weights is not None:
-                grad += tl.load(grad_weights + cell, mask=live, other=0)
-            weight = tl.load(weights + cell, mask=live, other=0)
-            if sweep == 0:
-                mean += tl.sum(weight * grad, 1)
-            else:
-                grad = weight * (grad - mean[:, None])
-                tl.store(grad_logits + cell, grad, mask=live)
-                keys = _read(key, source * key_stride + column, live, SIZE, BLOCK, FLOAT)
-                total += tl.sum(grad[:, :, None] * keys, 1)
-                if edge_attr is not None:
-                    edge_total += tl.sum(grad[:, :, None] * features, 1)
-            done += EDGES
-    scale = tl.full([], given_scale, FLOAT)
-    _write(grad_query, pair * SIZE, real, total * scale, SIZE, BLOCK)
-    if edge_attr is not None:
-        _write(grad_edge_query, pair * FEATURES, real, edge_total * scale, FEATURES, FEATURE_BLOCK)
+    rows,
+    count,
+    inputs,
+    upstream,
+    grads,
+    given_scale: tl.float64,
+    STRIDE: tl.constexpr,
+    S: tl.constexpr,
+    OF_PIECES: tl.constexpr,
+):
+    """A logit's gradient is `weight * (grad - mean)`. The mean is known only at the end, so both terms are summed."""
+    row, head, real, first, end, longest = _own(rows, count, S, OF_PIECES)
+    pair, degree, scale = row * S.heads + head, _walked(first, end, S), tl.full([], given_scale, S.precise)
+    query, edge_query = (
+        _head(inputs.query, row, head, real, S.strides[0], S),
+        _features(inputs.edge_query, pair, real, S),
+    )
+    grad_out, grad_edge_out = (
+        _head(upstream.out, row, head, real, S.heads * S.size, S),
+        _features(upstream.edge_out, pair, real, S),
+    )
+    top, inverse = tl.load(inputs.statistics + 2 * pair, real, 0), tl.load(inputs.statistics + 2 * pair + 1, real, 0)
+    total, keys, mean = tl.zeros_like(query), tl.zeros_like(query), tl.zeros_like(top)
+    edge_total, edge_keys = tl.zeros_like(edge_query), tl.zeros_like(edge_query)
+    done = 0
+    while done < tl.minimum(longest, 2 * S.piece):
+        live = done < degree
+        source, edge = _edge(rows, first + done, live)
+        key, value = (
+            _head(inputs.key, source, head, live, S.strides[1], S),
+            _head(inputs.value, source, head, live, S.strides[2], S),
+        )
+        features, cell = _features(inputs.edge_attr, edge, live, S), edge * S.heads + head
+        weight = tl.exp(_logit(inputs, query, key, edge_query, features, cell, live, scale) - top) * inverse
+        grad = tl.where(
+            live, weight * _weight_gradient(inputs, upstream, grad_out, value, grad_edge_out, features, cell, live), 0
+        )
+        total, keys, mean = total + grad * key, keys + weight * key, mean + grad
+        edge_total, edge_keys = edge_total + grad * features, edge_keys + weight * features
+        done += 1
+    sums = total, keys, edge_total, edge_keys, mean
+    if OF_PIECES:
+        _keep_piece(rows, real, sums, S)
+    else:
+        total, keys, edge_total, edge_keys, mean = _with_pieces(rows, head, first, end, longest, sums, S)
+        column = tl.arange(0, 4)[None, :]
+        write(upstream.statistics, 4 * pair, real, tl.where(column == 0, top, tl.where(column == 1, inverse, mean)), 4)
+        write(grads.query, row * STRIDE + head * S.size, real, (total - mean * keys) * scale, S.size)
+        if grads.edge_query is not None:
+            write(grads.edge_query, pair * S.features, real, (edge_total - mean * edge_keys) * scale, S.features)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _backward_by_source(
-    ptr, neighbor, edge_id, rows, query, query_stride, keep, weights, grad_out, grad_logits, grad_key, grad_value,
-    given_scale: tl.float64, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, FEATURES: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr, PAIRS: tl.constexpr, EDGES: tl.constexpr, FLOAT: tl.constexpr,
-):  # fmt: skip
-    row, head, real, first, degree = _own_pairs(ptr, rows, HEADS, PAIRS)
-    pair, column, longest = row * HEADS + head, head[:, None] * SIZE, tl.max(degree, 0)
-    key_total, value_total = tl.zeros([PAIRS, BLOCK], FLOAT), tl.zeros([PAIRS, BLOCK], FLOAT)
+    rows,
+    count,
+    inputs,
+    upstream,
+    grads,
+    given_scale: tl.float64,
+    STRIDE: tl.constexpr,
+    S: tl.constexpr,
+    OF_PIECES: tl.constexpr,
+):
+    row, head, real, first, end, longest = _own(rows, count, S, OF_PIECES)
+    degree, scale = _walked(first, end, S), tl.full([], given_scale, S.precise)
+    key, value = (
+        _head(inputs.key, row, head, real, S.strides[1], S),
+        _head(inputs.value, row, head, real, S.strides[2], S),
+    )
+    key_total, value_total = tl.zeros_like(key), tl.zeros_like(key)
     done = 0
-    while done < longest:
-        target, edge, live = _next_edges(neighbor, edge_id, first, degree, done, EDGES)
-        cell = edge * HEADS + head[:, None]
-        weight, grad = tl.load(weights + cell, mask=live, other=0), tl.load(grad_logits + cell, mask=live, other=0)
-        if keep is not None:
-            weight *= tl.load(keep + cell, mask=live, other=0)
-        queries = _read(query, target * query_stride + column, live, SIZE, BLOCK, FLOAT)
-        upstream = _read(grad_out, target * (HEADS * SIZE) + column, live, SIZE, BLOCK, FLOAT)
-        key_total += tl.sum(grad[:, :, None] * queries, 1)
-        value_total += tl.sum(weight[:, :, None] * upstream, 1)
-        done += EDGES
-    _write(grad_key, pair * SIZE, real, key_total * tl.full([], given_scale, FLOAT), SIZE, BLOCK)
-    _write(grad_value, pair * SIZE, real, value_total, SIZE, BLOCK)
+    while done < tl.minimum(longest, 2 * S.piece):
+        for step in tl.static_range(tl.constexpr(S.unroll)):
+            live = done + step < degree
+            target, edge = _edge(rows, first + done + step, live)
+            pair, cell = target * S.heads + head, edge * S.heads + head
+            query, grad_out = (
+                _head(inputs.query, target, head, live, S.strides[0], S),
+                _head(upstream.out, target, head, live, S.heads * S.size, S),
+            )
+            edge_query, grad_edge_out = (
+                _features(inputs.edge_query, pair, live, S),
+                _features(upstream.edge_out, pair, live, S),
+            )
+            features = _features(inputs.edge_attr, edge, live, S)
+            statistics = upstream.statistics + 4 * pair
+            top, inverse, mean = (
+                tl.load(statistics, live, 0),
+                tl.load(statistics + 1, live, 0),
+                tl.load(statistics + 2, live, 0),
+            )
+            weight = tl.exp(_logit(inputs, query, key, edge_query, features, cell, live, scale) - top) * inverse
+            grad = _weight_gradient(inputs, upstream, grad_out, value, grad_edge_out, features, cell, live)
+            grad = tl.where(live, weight * (grad - mean), 0)
+            weight = _dropped(inputs, weight, cell, live)
+            key_total, value_total = key_total + grad * query, value_total + weight * grad_out
+            if grads.logits is not None:
+                tl.store(grads.logits + cell, grad, live)
+            if grads.kept_weights is not None:
+                tl.store(grads.kept_weights + cell, weight, live)
+        done += S.unroll
+    if OF_PIECES:
+        _keep_piece(rows, real, (key_total, value_total), S)
+    else:
+        key_total, value_total = _with_pieces(rows, head, first, end, longest, (key_total, value_total), S)
+        write(grads.key, row * STRIDE + head * S.size, real, key_total * scale, S.size)
+        write(grads.value, row * STRIDE + head * S.size, real, value_total, S.size)
 
 
-@triton.jit
-def _backward_by_edge(
-    ptr, neighbor, edge_id, rows, keep, edge_query, weights, grad_edge_out, grad_logits, grad_edge_attr,
-    given_scale: tl.float64, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, FEATURES: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr, PAIRS: tl.constexpr, EDGES: tl.constexpr, FLOAT: tl.constexpr,
-):  # fmt: skip
-    """The gradient of `edge_attr` sums over heads, so here a program takes whole rows."""
-    row, _head, real, first, degree = _own_pairs(ptr, rows, 1, PAIRS)
-    scale, longest, feature = tl.full([], given_scale, FLOAT), tl.max(degree, 0), tl.arange(0, FEATURE_BLOCK)
-    done = 0
-    while done < longest:
-        _source, edge, live = _next_edges(neighbor, edge_id, first, degree, done, EDGES)
-        total = tl.zeros([PAIRS, EDGES, FEATURE_BLOCK], FLOAT)
-        for head in range(HEADS):
-            cell, starts = edge * HEADS + head, (row[:, None] * HEADS + head) * FEATURES
-            weight, grad = tl.load(weights + cell, mask=live, other=0), tl.load(grad_logits + cell, mask=live, other=0)
-            if keep is not None:
-                weight *= tl.load(keep + cell, mask=live, other=0)
-            total += grad[:, :, None] * scale * _read(edge_query, starts, real[:, None], FEATURES, FEATURE_BLOCK, FLOAT)
-            total += weight[:, :, None] * _read(grad_edge_out, starts, real[:, None], FEATURES, FEATURE_BLOCK, FLOAT)
-        cells = grad_edge_attr + edge[:, :, None] * FEATURES + feature[None, None, :]
-        tl.store(cells, total, mask=live[:, :, None] & (feature < FEATURES)[None, None, :])
-        done += EDGES
+@triton.jit(do_not_specialize=["count"])
+def _backward_by_edge(targets, count, inputs, upstream, grads, out, given_scale: tl.float64, S: tl.constexpr):
+    """The gradient of `edge_attr` sums over heads, so here a tile's rows are edges."""
+    edge, scale = own_rows(S.pairs), tl.full([], given_scale, S.precise)
+    real = edge < count
+    target, total = tl.load(targets + edge, real, 0).to(tl.int64), tl.full([S.pairs, S.block], 0, S.precise)
+    for head in range(S.heads):
+        pair, cell = target * S.heads + head, edge * S.heads + head
+        total += tl.load(grads.logits + cell, real, 0) * scale * _features(inputs.edge_query, pair, real, S)
+        total += tl.load(grads.kept_weights + cell, real, 0) * _features(upstream.edge_out, pair, real, S)
+    write(out, edge * S.features, real, total, S.features)
 
 
-def _strided(tensor: Tensor) -> tuple[Tensor, int]:
-    """`(N, h, d)` as rows with adjacent columns, and their stride. It is copied only if it has to be."""
-    rows = tensor.flatten(1)
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    return rows, rows.stride(0)
+_TILINGS = {_forward: (8, 2), _backward_by_target: (4, 1), _backward_by_source: (2, 2)}
+"""Warps, and edges unrolled."""
 
 
-def _packed(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+def _shape(inputs: _Inputs, warps: int, unroll: int) -> _Shape:
+    (_, heads, size), itemsize = inputs.query.shape, inputs.query.element_size()
+    features = 0 if inputs.edge_attr is None else inputs.edge_attr.shape[1]
+    side = block(max(size, features))  # Tiles of one shape are spread over the threads alike.
+    pairs, strides = (
+        max(warps * 32 * 16 // itemsize // side, 1),
+        (inputs.query.stride(0), inputs.key.stride(0), inputs.value.stride(0)),
+    )
+    width = 5 * side * max(4 // itemsize, 1)
+    return _Shape(heads, size, side, features, strides, TYPES[precise_dtype(inputs.query)], pairs, unroll, PIECE, width)
 
 
-def _run(
-    kernel: triton.JITFunction, adjacency: Sequence[Tensor], query: Tensor, edge_attr: Tensor | None, *arguments: object
-) -> None:
-    _, heads, size = query.shape
-    features = 1 if edge_attr is None else edge_attr.shape[1]
-    block, feature_block = triton.next_power_of_2(size), triton.next_power_of_2(features)
-    pairs = min(max(_TILE_ELEMENTS // _EDGES_PER_STEP // max(block, feature_block), 1), 128)
-    rows = len(adjacency[0]) - 1
-    launch.launch(
-        kernel, triton.cdiv(rows * (1 if kernel is _backward_by_edge else heads), pairs), *adjacency, rows, *arguments,
-        HEADS=heads, SIZE=size, BLOCK=block, FEATURES=features, FEATURE_BLOCK=feature_block, PAIRS=pairs,
-        EDGES=_EDGES_PER_STEP, FLOAT=tl.float64 if query.dtype == torch.float64 else tl.float32,
-    )  # fmt: skip
+def _walk(kernel: triton.JITFunction, operands: GraphAttention, inputs: _Inputs, *arguments: object) -> None:
+    """Launch `kernel` on the hubs' pieces, and then on the rows."""
+    query, (warps, unroll), by_target = inputs.query, _TILINGS[kernel], kernel is not _backward_by_source
+    (ptr, neighbor, edge_id), most = (
+        (operands.by_target, operands.most_sources) if by_target else (operands.by_source, None)
+    )
+    rows, pieces = _Rows(ptr, neighbor, edge_id, None, None), -(-edge_id.shape[0] // PIECE)
+
+    def start(rows: _Rows, count: int, shape: _Shape, warps: int, of_pieces: bool) -> None:
+        programs, registers = triton.cdiv(count * shape.heads, shape.pairs), launch.register_limit(shape.features > 0)
+        given = rows, count, inputs, *arguments, shape, of_pieces
+        launch.launch(kernel, programs, query, *given, num_warps=warps, maxnreg=registers)
+
+    shape = _shape(inputs, warps, unroll)
+    warps = max(warps, min(shape.block * query.element_size() // 512, 8))  # A huge head still gets a vector a thread.
+    if pieces > 1 and (most is None or most > PIECE):
+        dtype = torch.int16 if query.element_size() == 2 else query.dtype
+        partials = query.new_empty(pieces * shape.heads * shape.partial_width, dtype=dtype)
+        rows = _Rows(ptr, neighbor, edge_id, operands.edges[int(by_target)], partials)
+        few_warps = max(warps // shape.pairs, 1)  # Those that one pair fills: most programs find nothing to do.
+        start(rows, pieces, _shape(inputs, few_warps, unroll), few_warps, of_pieces=True)
+    start(rows, ptr.shape[0] - 1, shape, warps, of_pieces=False)
+
+
+def _inputs(operands: GraphAttention, statistics: Tensor | None) -> _Inputs:
+    return _Inputs._make([*map(strided, operands[:3]), *map(packed, (*operands[3:7], statistics))])
 
 
 def allocate(operands: GraphAttention) -> Results:
-    return operands.allocate(with_weights=operands.need_weights or operands.trains)
+    query, keeps_statistics = operands.query, operands.trains or operands.need_weights
+    statistics = query.new_empty((*query.shape[:2], 2), dtype=precise_dtype(query)) if keeps_statistics else None
+    return [*operands.allocate(with_weights=operands.need_weights), statistics]
 
 
 def forward(operands: GraphAttention, results: Results) -> None:
-    query, key, value, bias, edge_query, edge_attr, keep = operands[:7]
-    inputs = *_strided(query), *_strided(key), *_strided(value), *_packed(bias, keep, edge_query, edge_attr)
-    _run(_forward, operands.by_target, query, edge_attr, *inputs, *results, operands.scale)
+    out, edge_out, weights, statistics = results
+    _walk(_forward, operands, _inputs(operands, statistics), (out, edge_out, weights), operands.scale)
+    if weights is not None and statistics is not None:  # They are still logits.
+        top, inverse = statistics.index_select(0, operands.edges[1]).unbind(2)
+        weights.sub_(top).exp_().mul_(inverse)
 
 
 def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
-    query, key, value, _, edge_query, edge_attr, keep = operands[:7]
-    keep, weights, upstream, grad_edge_out, grad_weights = _packed(keep, *saved, *grad_results)
-    upstream = query.new_zeros(query.shape) if upstream is None else upstream
+    inputs, (statistics,), num_edges = _inputs(operands, *saved), saved, operands.edges.shape[1]
+    query, edge_query, edge_attr = inputs.query, inputs.edge_query, inputs.edge_attr
+    grad_out, grad_edge_out, grad_weights = map(packed, grad_results[:3])
     if edge_query is not None and grad_edge_out is None:
-        grad_edge_out = edge_query.new_zeros(edge_query.shape)
-    likes = {"query": query, "bias": weights, "edge_query": edge_query, "key": key, "value": value}
-    grads = {name: None if like is None else like.new_empty(like.shape) for name, like in likes.items()}
-    grad_query, grad_logits, grad_edge_query, grad_key, grad_value = grads.values()
-    inputs = *_strided(key), *_strided(value), keep, *_packed(edge_attr), weights, upstream, grad_edge_out, grad_weights
-    _run(
-        _backward_by_target,
-        operands.by_target,
-        query,
-        edge_attr,
-        *inputs,
-        grad_query,
-        grad_logits,
-        grad_edge_query,
-        operands.scale,
+        grad_edge_out = torch.zeros_like(edge_query)
+    grad_out = query.new_zeros(query.shape) if grad_out is None else grad_out
+    upstream = _Upstream(grad_out, grad_edge_out, grad_weights, statistics.new_empty(*query.shape[:2], 4))
+    grad_query, grad_key, grad_value = empty_side_by_side(query, inputs.key, inputs.value)
+    by_edge = [
+        statistics.new_empty(num_edges, query.shape[1]) if needed else None
+        for needed in ("bias" in wanted or "edge_attr" in wanted, "edge_attr" in wanted)
+    ]
+    grads = _Grads(
+        grad_query, grad_key, grad_value, None if edge_query is None else torch.empty_like(edge_query), *by_edge
     )
-    inputs = *_strided(query), keep, weights, upstream, grad_logits, grad_key, grad_value
-    _run(_backward_by_source, operands.by_source, query, None, *inputs, operands.scale)
-    if "edge_attr" in wanted and edge_attr is not None:
-        grads["edge_attr"] = edge_attr.new_empty(edge_attr.shape)
-        inputs = keep, *_packed(edge_query), weights, grad_edge_out, grad_logits, grads["edge_attr"]
-        _run(_backward_by_edge, operands.by_target, query, edge_attr, *inputs, operands.scale)
-    return grads
+    _walk(_backward_by_target, operands, inputs, upstream, grads, operands.scale, grad_query.stride(0))
+    _walk(_backward_by_source, operands, inputs, upstream, grads, operands.scale, grad_key.stride(0))
+    named = grads._asdict() | {"bias": grads.logits}
+    if edge_attr is not None and "edge_attr" in wanted:
+        named["edge_attr"], shape = torch.empty_like(edge_attr), _shape(inputs, 4, 1)
+        arguments = operands.edges[1], num_edges, inputs, upstream, grads, named["edge_attr"], operands.scale, shape
+        launch.launch(_backward_by_edge, triton.cdiv(num_edges, shape.pairs), query, *arguments)
+    return named

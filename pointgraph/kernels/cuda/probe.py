@@ -17,4 +17,4 @@ def _fill(out):
 @cache
 def run(device: str) -> None:
     """Raise unless kernels compile and launch."""
-    launch.launch(_fill, 1, torch.empty(1, dtype=torch.int32, device=device))
+    launch.launch(_fill, 1, out := torch.empty(1, dtype=torch.int32, device=device), out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -14,9 +15,9 @@ from pointgraph.patterns import Graph
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups
 
-_BY_NAME = {"padded": (padded,), "fused": (fused_groups, varlen, fused_graph), "scatter": (scatter,)}
+_BY_NAME = {"padded": (padded,), "fused": (varlen, fused_groups, fused_graph), "scatter": (scatter,)}
 _FOR_GRAPHS = (fused_graph, scatter)
-_FOR_GROUPS = (fused_groups, varlen, padded)
+_FOR_GROUPS = (varlen, fused_groups, padded)
 
 
 @contextmanager
@@ -46,13 +47,20 @@ def attend(request: Request) -> Result:
         request = request._replace(bias=bias, key_bias=None)
     if isinstance(pattern, Groups) and pattern.mask is not None and pattern.mask.shape[3] == 1:
         return _mask_queries(request, pattern, pattern.mask)
-    candidates = _BY_NAME[forced] if forced else _FOR_GRAPHS if isinstance(pattern, Graph) else _FOR_GROUPS
-    for backend in candidates:
+    for backend in _BY_NAME[forced] if forced else _candidates(request):
         if not isinstance(answer := backend.run(request), str):
             return answer
     if isinstance(pattern, Groups):
         return _attend_as_graph(request, pattern)
     raise ValueError(f"the {forced!r} attention backend cannot serve this call: {answer}")
+
+
+def _candidates(request: Request) -> tuple[ModuleType, ...]:
+    if not isinstance(groups := request.pattern, Groups):
+        return _FOR_GRAPHS
+    # On a GPU torch's own kernels are the best for dense input, but a mask and key padding would have to be joined.
+    suits_torch = groups.is_dense and not request.query.is_cpu and (groups.mask is None or request.key_bias is None)
+    return (padded,) if suits_torch else _FOR_GROUPS
 
 
 def _mask_queries(request: Request, groups: Groups, mask: Tensor) -> Result:

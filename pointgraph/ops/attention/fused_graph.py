@@ -38,6 +38,7 @@ def run(request: Request) -> Result | str:
         edges=graph._edges,
         by_target=[*graph._by_target],
         by_source=[*graph._transpose()] if trains else [],
+        most_sources=graph._most_sources,
         scale=request.scale,
         need_weights=request.need_weights,
         trains=trains,

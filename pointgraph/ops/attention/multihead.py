@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pointgraph.ops.attention.dispatch import attend
 from pointgraph.ops.attention.request import Request
@@ -45,6 +46,8 @@ def multi_head_attention(
     """`(T, C)` for `(T, C)` queries and `(S, C)` keys and values. `rotate` takes queries and keys as heads."""
     count, size = query.shape[0], query.shape[1] // heads
     edge_query = edge_attr = None
+    if edges is not None and not query.is_cpu and (spare := -edges.features.shape[1] % 8):
+        edges = EdgeTerms(*[pad(tensor, (0, spare)) for tensor in edges])  # A GPU's threads read whole vectors.
     if edges is not None:  # Before rotation, which would tie the term to the origin.
         (edge_query,), edge_attr = linear(query, Affine(_by_head(edges.key_weight, heads).t())), edges.features
         edge_query = edge_query.reshape(count, heads, edge_attr.shape[1])
@@ -80,5 +83,6 @@ def multi_head_attention(
 
 def _by_head(weight: Tensor, heads: int) -> Tensor:
     """`(h * d, F)` as a block diagonal `(h * d, h * F)`: one matrix product is faster than h strided ones."""
-    (channels, features), selector = weight.shape, torch.eye(heads, dtype=weight.dtype, device=weight.device)
-    return (weight.reshape(heads, -1, 1, features) * selector[:, None, :, None]).reshape(channels, heads * features)
+    channels, features = weight.shape
+    blocks = weight.reshape(heads, channels // heads, features).permute(1, 2, 0)
+    return torch.diag_embed(blocks, dim1=0, dim2=2).reshape(channels, heads * features)

@@ -1,5 +1,7 @@
 """Padded batches into `scaled_dot_product_attention`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
@@ -32,11 +34,16 @@ def attend(request: Request) -> Result:
         _check_size("the attention weights", request, pattern)
     if pattern.queries.shape is None or pattern.keys.shape is None:
         return _attend_ragged(request, pattern)
-    query = request.query.unflatten(0, pattern.queries.shape)
-    key, value = request.key.unflatten(0, pattern.keys.shape), request.value.unflatten(0, pattern.keys.shape)
+    query = _in_batches(request.query, pattern.queries.shape)
+    key, value = _in_batches(request.key, pattern.keys.shape), _in_batches(request.value, pattern.keys.shape)
     key_bias = None if request.key_bias is None else request.key_bias.reshape(pattern.keys.shape)
     out, weights = _attend_batch(request, query, key, value, pattern.mask, key_bias)
     return Result(out, None, weights)
+
+
+def _in_batches(heads: Tensor, shape: Sequence[int]) -> Tensor:
+    """Not `unflatten`, which torch 2.11 cannot compile under a default device."""
+    return heads.reshape(*shape, *heads.shape[1:])
 
 
 def _check_size(what: str, request: Request, groups: Groups) -> None:
@@ -83,7 +90,10 @@ def _fused_attention(request: Request, query: Tensor, key: Tensor, value: Tensor
     scale = request.scale
     if scale <= 0:  # Some kernels scale after masking, or take the scale's square root.
         query, scale = query * scale, 1.0
-    out = scaled_dot_product_attention(query, key, value, mask, request.dropout_p, scale=scale)
+    if request.dropout_p == 1:  # Some kernels divide by the share that is kept.
+        out = scaled_dot_product_attention(query, key, value, mask, scale=scale) * 0
+    else:
+        out = scaled_dot_product_attention(query, key, value, mask, request.dropout_p, scale=scale)
     return out if shut is None else out.masked_fill(shut, 0)
 
 
@@ -112,9 +122,9 @@ def _attend_ragged(request: Request, groups: Groups) -> Result:
         masks_keys = bucket.pads_keys or request.key_bias is not None
         out, weights = _attend_batch(
             request,
-            query.unflatten(0, query_shape),
-            key.unflatten(0, key_shape),
-            value.unflatten(0, key_shape),
+            _in_batches(query, query_shape),
+            _in_batches(key, key_shape),
+            _in_batches(value, key_shape),
             None if groups.mask is None else _bucket_mask(groups.mask, bucket),
             key_bias.view(key_shape).masked_fill(bucket.key_padding, -torch.inf) if masks_keys else None,
         )

@@ -1,4 +1,4 @@
-"""Whole clouds and windows on CUDA, through torch's variable-length FlashAttention."""
+"""Whole clouds on CUDA, through torch's variable-length FlashAttention."""
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
@@ -32,8 +32,12 @@ def _refusal(request: Request) -> str | None:
         return "it takes a positive scale and heads of one size, a multiple of 8 up to 192"
     if is_exporting() or is_transformed() or not has_flash_attention(request.query.device):
         return "it needs FlashAttention"
-    if groups.keys.count > MAX_BATCH_ROWS or not groups.buckets.all_filled:
-        return f"it takes at most {MAX_BATCH_ROWS} groups, none of them empty"
+    if (
+        groups.queries.longest_if_filled is None
+        or groups.keys.longest_if_filled is None
+        or groups.keys.count > MAX_BATCH_ROWS
+    ):
+        return f"it takes at most {MAX_BATCH_ROWS} clouds, sorted and none of them empty"
     return None
 
 
@@ -45,11 +49,11 @@ def run(request: Request) -> Result | str:
 def _attend(request: Request) -> Result:
     groups = request.pattern
     assert isinstance(groups, Groups)
-    queries, keys = groups.queries.layout, groups.keys.layout
-    query, key, value = queries.sort(request.query), keys.sort(request.key), keys.sort(request.value)
+    query_ptr = groups.queries.layout.ptr.int()
+    key_ptr = query_ptr if groups.keys is groups.queries else groups.keys.layout.ptr.int()
+    query, key, value = [tensor.contiguous() for tensor in request[:3]]
     out = varlen_attn(
-        query.contiguous(), key.contiguous(), value.contiguous(), queries.ptr.int(), keys.ptr.int(),
-        *groups.buckets.longest, scale=request.scale,
-    )  # fmt: skip
+        query, key, value, query_ptr, key_ptr, groups.queries.longest, groups.keys.longest, scale=request.scale
+    )
     assert isinstance(out, torch.Tensor)
-    return Result(out if queries.order is None else torch.empty_like(out).index_copy(0, queries.order, out))
+    return Result(out)
