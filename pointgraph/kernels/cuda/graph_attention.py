@@ -389,8 +389,8 @@ def _backward_by_edge(targets, count, inputs, upstream, grads, out, given_scale:
     write(out, edge * S.features, real, total, S.features)
 
 
-_TILINGS = {_forward: (8, 2), _backward_by_target: (4, 1), _backward_by_source: (2, 2)}
-"""Warps, and edges unrolled."""
+_TILINGS = {_forward: (8, 2), _backward_by_target: (4, 1), _backward_by_source: (1, 2)}
+"""Warps, and edges unrolled. With a second warp, Triton 3.6 puts barriers into the last one's loop."""
 
 
 def _shape(inputs: _Inputs, warps: int, unroll: int) -> _Shape:

@@ -22,8 +22,8 @@ DTYPES = torch.float16, torch.bfloat16, torch.float32
 SAVED = 0, 1
 allocate = GroupAttention.allocate
 _TILINGS = {
-    2: {16: (64, 64, 4), 32: (64, 64, 4), 64: (64, 64, 4), 128: (64, 32, 8), 256: (16, 32, 4)},
-    4: {16: (64, 32, 4), 32: (64, 32, 4), 64: (32, 32, 4), 128: (16, 16, 8)},
+    2: {16: (64, 64, 4), 32: (64, 64, 4), 64: (64, 64, 4), 128: (32, 32, 4), 256: (16, 32, 4)},
+    4: {16: (64, 32, 4), 32: (64, 16, 4), 64: (32, 32, 4), 128: (16, 16, 8)},
 }
 """Own rows, other rows and warps that fit the registers, by the bytes in a number and the channels in a tile."""
 
