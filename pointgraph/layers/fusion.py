@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 
 from pointgraph import settings
-from pointgraph.modes import has_mode
+from pointgraph.modes import has_mode, is_traced
 from pointgraph.ops import projection
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.projection import NO_NORM, NO_RESIDUAL, Affine, Norm, Residual
@@ -106,7 +106,8 @@ def run_sequence(x: Tensor, modules: nn.Module) -> Tensor:
 
 def edge_terms(linear: nn.Module, features: Tensor) -> EdgeTerms:
     """`linear(features)`, to be added to keys and values."""
-    if is_ordinary_call() and (affine := _affine(linear)) and type(affine.weight) in (Tensor, nn.Parameter):
+    may_skip = is_ordinary_call() or (is_traced() and not _has_global_hook())  # A tracer's own modes change nothing.
+    if may_skip and (affine := _affine(linear)) and (is_traced() or type(affine.weight) in (Tensor, nn.Parameter)):
         weight, bias = affine
         if bias is not None:
             features, weight = F.pad(features, (0, 1), value=1.0), torch.cat([weight, bias[:, None]], dim=1)

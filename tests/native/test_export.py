@@ -3,7 +3,7 @@ import torch
 from torch.export import Dim
 
 from tests import cases
-from tests.reference import close
+from tests.reference import DIM, HEADS, close
 
 NAMES = [name for name in cases.STATIC if "prepared" not in name]
 QUICK = ("block-dense", "block-edges", "block-masked")
@@ -41,6 +41,13 @@ def test_export_runs_at_other_sizes(name, strict):
     program = torch.export.export(module, (small,), dynamic_shapes=axes, strict=strict)
     assert "torch.ops.pointgraph" not in program.graph_module.code
     close(program.module()(large), module(large))
+
+
+def test_exported_edge_features_stay_narrow():
+    case = cases.make("block-edge_dim")
+    program, edges = torch.export.export(case.module, (case.x,), case.keywords), len(case.keywords["edge_attr"])
+    shapes = {getattr(node.meta.get("val"), "shape", None) for node in program.graph.nodes}
+    assert (edges, 3) in shapes and (edges, HEADS, DIM) not in shapes
 
 
 @pytest.mark.slow
