@@ -3,23 +3,21 @@
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
-from torch_geometric.data import Batch
 from torch_geometric.nn import MLP
 
 from pointgraph.checks import check_count, check_length, check_probability
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Attention
-from pointgraph.layers.calls import Call, call_layer
+from pointgraph.layers.calls import Call, call_layer, for_called_attention
 from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context, sort_masks
-from pointgraph.layers.message_passing import read_signature, run_conv
+from pointgraph.layers.message_passing import ConvSignature, read_signature, run_conv
 from pointgraph.layers.norms import drop_clouds, row_norm
 from pointgraph.layers.positions import Encoding
 from pointgraph.layers.resolvers import Options, Spec, inner_module, make_activation, make_norm, reset
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import Residual
 from pointgraph.patterns import Neighborhood, Pattern
-from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
-from pointgraph.patterns.neighborhoods import is_local
+from pointgraph.patterns.masks import Mask
 from pointgraph.tokens import Input, Points, attribute, read_tokens
 
 
@@ -55,6 +53,8 @@ class TransformerBlock(nn.Module):
         torch.Size([100, 32])
     """
 
+    _conv_signature: ConvSignature | None
+
     def __init__(
         self,
         dim: int,
@@ -79,7 +79,6 @@ class TransformerBlock(nn.Module):
         hidden = check_count("dim * mlp_ratio", int(check_count("dim", dim) * check_length("mlp_ratio", mlp_ratio)))
         dropout, self.drop_path = check_probability("dropout", dropout), check_probability("drop_path", drop_path)
         self.dim = dim
-        self._conv_signature = None if conv is None else read_signature(conv)
         self.norm0 = None if conv is None else make_norm(norm, dim, norm_kwargs)
         self.conv = conv
         self.norm1 = make_norm(norm, dim, norm_kwargs)
@@ -118,7 +117,7 @@ class TransformerBlock(nn.Module):
         if is_stock:
             rows, weights = self.attn.attend(rows, context, return_attention_weights, norm, residual)
         else:
-            given = self._for_attention(x, arguments, context, return_attention_weights)
+            given = for_called_attention(x, arguments, self._needs(), context, return_attention_weights)
             keywords = {"batch": attribute(x, "batch", batch), "key_padding_mask": key_padding_mask, **given._asdict()}
             out, weights = call_layer(self.attn, tokens.restore(norm(rows), rows), keywords, return_attention_weights)
             rows = residual.add(tokens.rows(out))
@@ -131,6 +130,13 @@ class TransformerBlock(nn.Module):
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "conv":
+            if value is not None and self.norm0 is None:
+                raise ValueError("this block has no norm for a `conv`; pass `conv=` when you build it")
+            self._conv_signature = None if value is None else read_signature(value)
+        super().__setattr__(name, value)  # type: ignore[arg-type]
 
     @property
     def neighborhood(self) -> Neighborhood | None:
@@ -151,9 +157,9 @@ class TransformerBlock(nn.Module):
     def _needs(self) -> Needs:
         attn, conv = inner_module(self.attn, Attention), self._conv_signature
         own = (1, None, None) if attn is None else (attn.num_heads, attn.neighborhood, attn.edge_dim)
-        return (
-            Needs(*own) if conv is None else Needs(*own, has_conv=True, conv_takes_edge_attr=conv.edge_attr is not None)
-        )
+        if conv is None:
+            return Needs(*own)
+        return Needs(*own, has_conv=True, conv_takes_edge_attr=conv.edge_attr is not None)
 
     def _read(
         self,
@@ -175,21 +181,6 @@ class TransformerBlock(nn.Module):
             return read_context(None, tokens, Arguments(mask if isinstance(mask, Pattern) else None), Needs(1))
 
         return cache.get((needs, is_stock), read)
-
-    def _for_attention(self, x: Points, arguments: Arguments, context: Context, need_weights: bool) -> Arguments:
-        """The caller's arguments, with those that came as attributes and without those that only `conv` takes."""
-        needs, (mask, edge_index, edge_attr, pos) = self._needs(), arguments
-        prepared_or_dense = sort_masks(mask, edge_index, "mask")[0]
-        if prepared_or_dense is None and needs.neighborhood is None:
-            edge_index = edge_index if mask is not None else attribute(x, "edge_index", edge_index)
-        elif needs.has_conv:
-            mask, edge_index = prepared_or_dense, None
-        has_padded_layout = is_dense_mask(mask) or (need_weights and mask is None and edge_index is None)
-        if isinstance(x, Batch) and has_padded_layout and not is_local(needs.neighborhood):
-            # Ids alone could not tell of empty clouds at the end.
-            mask = read_mask("mask", mask, context.tokens.clouds, context.tokens.clouds, needs.heads)
-        edge_attr = context.edge_attr if needs.has_conv or needs.edge_dim is not None else edge_attr
-        return Arguments(mask, edge_index, edge_attr, attribute(x, "pos", pos))
 
     def extra_repr(self) -> str:
         return f"drop_path={self.drop_path}" if self.drop_path else ""

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from torch import Tensor, nn
+from torch_geometric.data import Batch
 
+from pointgraph.layers.context import Arguments, Context, Needs, sort_masks
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.patterns.masks import Mask
-from pointgraph.tokens import Input, Points
+from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
+from pointgraph.patterns.neighborhoods import is_local
+from pointgraph.tokens import Input, Points, attribute
 
 Returned = TypeVar("Returned", covariant=True)
 """The weights of a layer, or a stack's list of them."""
@@ -22,6 +25,24 @@ def call_layer(
     return (
         layer(x, second, **given, return_attention_weights=True) if need_weights else (layer(x, second, **given), None)
     )
+
+
+def for_called_attention(
+    x: Points, arguments: Arguments, needs: Needs, context: Context, need_weights: bool
+) -> Arguments:
+    """A block's arguments, with those that came as attributes and without those that only `conv` takes."""
+    mask, edge_index, edge_attr, pos = arguments
+    prepared_or_dense = sort_masks(mask, edge_index, "mask")[0]
+    if prepared_or_dense is None and needs.neighborhood is None:
+        edge_index = edge_index if mask is not None else attribute(x, "edge_index", edge_index)
+    elif needs.has_conv:
+        mask, edge_index = prepared_or_dense, None
+    has_padded_layout = is_dense_mask(mask) or (need_weights and mask is None and edge_index is None)
+    if isinstance(x, Batch) and has_padded_layout and not is_local(needs.neighborhood):
+        # Ids alone could not tell of empty clouds at the end.
+        mask = read_mask("mask", mask, context.tokens.clouds, context.tokens.clouds, needs.heads)
+    edge_attr = context.edge_attr if needs.has_conv or needs.edge_dim is not None else edge_attr
+    return Arguments(mask, edge_index, edge_attr, attribute(x, "pos", pos))
 
 
 class DecoderKeywords(TypedDict, total=False):

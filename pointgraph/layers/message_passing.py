@@ -11,6 +11,7 @@ from torch_geometric.utils import subgraph
 from pointgraph.checks import describe
 from pointgraph.geometry.points import as_points, cloud_extremes
 from pointgraph.layers.context import Context
+from pointgraph.layers.resolvers import behind_wrappers
 
 
 class ConvSignature(NamedTuple):
@@ -23,9 +24,10 @@ class ConvSignature(NamedTuple):
 
 
 def read_signature(conv: object) -> ConvSignature:
-    """Inspect `conv` once, when the block is built."""
+    """Inspect `conv` once, when a block gets it."""
     if not isinstance(conv, nn.Module):
         raise TypeError(f"`conv` must be a MessagePassing layer, got {describe(conv)}")
+    conv = behind_wrappers(conv)
     parameters = inspect.signature(conv.forward).parameters
     required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
     name = next((name for name in ("edge_attr", "pseudo") if name in parameters), None)

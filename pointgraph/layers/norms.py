@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pointgraph.kernels.operands import dropout_scale
 from pointgraph.layers.fusion import Part
+from pointgraph.layers.resolvers import behind_wrappers
 from pointgraph.tokens import Tokens
 
 
@@ -21,20 +22,10 @@ def row_norm(norm: Part, tokens: Tokens) -> Part:
     return partial(_pooled_norm, norm, tokens)
 
 
-def _takes_batch(norm: Part) -> bool:
-    """A wrapper that passes on whatever it is given takes what its one child does."""
-    if not isinstance(norm, nn.Module):
-        return False
-    if isinstance(norm, torch._dynamo.OptimizedModule):
-        return _takes_batch(norm._orig_mod)
-    parameters, children = inspect.signature(norm.forward).parameters, list(norm.children())
-    passes_on = len(children) == 1 and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return "batch" in parameters or (passes_on and _takes_batch(children[0]))
-
-
 @torch.compiler.disable
 def _pooled_norm(norm: Part, tokens: Tokens, x: Tensor) -> Tensor:
-    per_cloud, rows = _takes_batch(norm), tokens.real_rows()
+    per_cloud = isinstance(norm, nn.Module) and "batch" in inspect.signature(behind_wrappers(norm).forward).parameters
+    rows = tokens.real_rows()
     real = x if rows is None else x.index_select(0, rows)
     if per_cloud and not len(real):  # PyG's norms cannot count the clouds of nothing.
         return x * 0

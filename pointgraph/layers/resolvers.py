@@ -8,6 +8,7 @@ from functools import partial
 from typing import cast
 
 from torch import nn
+from torch._dynamo import OptimizedModule
 from torch_geometric.nn import norm as pyg_norms
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.resolver import normalize_string
@@ -74,6 +75,15 @@ def reset(*parts: object) -> None:
             reset(*part.children())
         if method := getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None):
             method()
+
+
+def behind_wrappers(module: nn.Module) -> nn.Module:
+    """The module whose `forward` names the arguments: a wrapper with one child passes on whatever it is given."""
+    children, parameters = list(module.children()), inspect.signature(module.forward).parameters.values()
+    passes_on = isinstance(module, OptimizedModule) or all(
+        each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters
+    )
+    return behind_wrappers(children[0]) if passes_on and len(children) == 1 else module
 
 
 def inner_module(module: object, kind: type[Kind]) -> Kind | None:

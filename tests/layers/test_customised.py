@@ -151,6 +151,22 @@ def test_a_wrapped_norm_still_gets_the_clouds():
     close(block(x, batch=batch), expected)
 
 
+@pytest.mark.parametrize("how", ["wrapped from the start", "swapped in"])
+def test_a_conv_gets_what_its_own_forward_takes(how):
+    conv, (x, _, batch) = pyg.GATConv(DIM, DIM, edge_dim=3), ragged([9])
+    block = cases.block(conv=Wrapper(conv) if how.startswith("wrapped") else pyg.GCNConv(DIM, DIM))
+    if how == "swapped in":
+        block.conv = conv
+    data = Data(x=x, edge_index=random_edges(batch), edge_attr=torch.randn(18, 3))
+    message = conv(block.norm0(x), data.edge_index, data.edge_attr)
+    close(block(data).x, reference.block(block, x + message, data.edge_index))
+
+
+def test_a_conv_given_too_late_is_refused():
+    with pytest.raises(ValueError, match="pass `conv=`"):
+        cases.block().conv = pyg.GCNConv(DIM, DIM)
+
+
 def test_a_stack_initialises_the_users_modules_afresh():
     class Conv(pyg.MessagePassing):
         def __init__(self):
