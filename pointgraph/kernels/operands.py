@@ -137,8 +137,9 @@ class Projection(NamedTuple):
     dropout_p: float
     cast: torch.dtype | None
     """The type of the products, under autocast."""
+    width: int
     pieces: int = 1
-    """The result's columns come as this many tensors."""
+    """The result's `width` columns come as this many tensors."""
     activation: str = "identity"
     hidden_dropout_p: float = 0.0
     out_weight: Tensor | None = None
@@ -147,11 +148,6 @@ class Projection(NamedTuple):
     """For dropout: one for each row, then one for each column. `hidden_seeds` are alike."""
     hidden_seeds: Tensor | None = None
     trains: bool = True
-
-    @property
-    def width(self) -> int:
-        """Columns of the result."""
-        return (self.weight if self.out_weight is None else self.out_weight).shape[0]
 
     def allocate(self, with_hidden: bool) -> list[Tensor | None]:
         """An MLP's hidden layer before its activation, then the pieces of the result."""

@@ -145,7 +145,7 @@ class Operation(Generic[Operands]):
                     tensors.append(tensor)
         ctx.kernel, ctx.fields, ctx.places = kernel, kept, places
         ctx.forms = [(tensor.dtype, tensor.shape, tensor.is_cpu) for tensor in tensors]
-        ctx.save_for_backward(*tensors, *[results[place] for place in getattr(kernel, "SAVED", ())])
+        ctx.save_for_backward(*tensors, *[results[place] for place in vars(kernel).get("SAVED", ())])
 
     def gradients(self, ctx: AutogradContext, needed: Sequence[bool], grad_results: Results) -> list[Tensor | None]:
         """The gradient of each operand that is `needed`."""
@@ -154,7 +154,7 @@ class Operation(Generic[Operands]):
             fields[place] = tensor
         operands, wanted = self.kind._make(fields), [place for place in ctx.places if needed[place]]
         given = [grad for grad in grad_results if grad is not None]
-        results, left_out = list(saved[len(ctx.places) :]), getattr(ctx.kernel, "PLAIN_GRADIENTS", ())
+        results, left_out = list(saved[len(ctx.places) :]), vars(ctx.kernel).get("PLAIN_GRADIENTS", ())
         if not given or not wanted:
             found: Results = [None] * len(wanted)
         elif (

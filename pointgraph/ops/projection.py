@@ -53,7 +53,7 @@ def linear(
     x: Tensor, affine: Affine, *, norm: Norm = NO_NORM, residual: Residual = NO_RESIDUAL, pieces: int = 1
 ) -> list[Tensor]:
     """`residual.add(affine(norm(x)))`, its columns split into up to 3 `pieces`. Only one piece takes a residual."""
-    return _run(_linear, Projection(*_shared_operands(x, affine, norm, residual), pieces))
+    return _run(_linear, Projection(*_shared_operands(x, affine, norm, residual), affine.weight.shape[0], pieces))
 
 
 def mlp(
@@ -68,8 +68,9 @@ def mlp(
 ) -> Tensor:
     """`residual.add(second(dropout(activation(first(norm(x))))))`, for one of `ACTIVATIONS`."""
     trains = needs_grad(x, *first, *second, norm.weight, norm.bias)
-    shared = _shared_operands(x, first, norm, residual)
-    return _run(_mlp, Projection(*shared, 1, activation, dropout_p, second.weight, second.bias, trains=trains))[0]
+    shared, (weight, bias) = _shared_operands(x, first, norm, residual), second
+    operands = Projection(*shared, weight.shape[0], 1, activation, dropout_p, weight, bias, trains=trains)
+    return _run(_mlp, operands)[0]
 
 
 def _shared_operands(

@@ -323,6 +323,11 @@ def _widths(size: int) -> tuple[Const, Const, Const]:
     return Const(size), Const(-(-size // piece) * piece), Const(piece)
 
 
+def serves(query: Tensor) -> bool:
+    """It takes heads of any size."""
+    return True
+
+
 def forward(operands: GroupAttention, results: Results) -> None:
     numbers = operands.scale, operands.dropout_p, dropout_scale(operands.dropout_p)
     lowest, widths = torch.finfo(precise_dtype(operands.query)).min, _widths(operands.query.shape[2])[:2]

@@ -59,7 +59,8 @@ def run(request: Request) -> Result | str:
     )
     if reason := request.kernel_refusal(kernel):
         return reason
-    assert kernel is not None
+    if kernel is None or not kernel.serves(request.query):
+        return "its kernel does not take heads of this type and size on this GPU"
     query, key, value = (request if request.query.dtype in kernel.DTYPES else request.widened())[:3]
     queries = groups.queries.layout
     keys = queries if groups.keys is groups.queries else groups.keys.layout

@@ -53,8 +53,6 @@ class Request(NamedTuple):
             return f"kernels are disabled, missing for {self.query.device.type}, or barred by export or torch.func"
         if self.value.shape[2] != self.query.shape[2] or self.on_weights is not None:
             return "values and keys differ in size, or `attn_drop` has to be called"
-        if hasattr(kernel, "serves") and not kernel.serves(self.query):
-            return "its kernel does not take heads of this type and size on this GPU"
         if max(self.query.shape[2], 0 if self.edge_attr is None else self.edge_attr.shape[1]) > MAX_HEAD_SIZE:
             return f"heads and edge features are limited to {MAX_HEAD_SIZE} channels"
         return None
