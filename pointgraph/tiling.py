@@ -1,7 +1,8 @@
 """Running a model on a scan too large for one call."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,8 +10,9 @@ from tqdm import tqdm
 
 from pointgraph.checks import check_count, check_length, describe
 from pointgraph.geometry.points import check_points
+from pointgraph.geometry.voxels import voxelize
 
-__all__ = ["map_tiles", "tiles"]
+__all__ = ["map_squares", "map_tiles", "squares", "tiles"]
 
 
 def tiles(pos: Tensor, max_points: int, overlap: float) -> Iterator[tuple[Tensor, int]]:
@@ -46,6 +48,35 @@ def tiles(pos: Tensor, max_points: int, overlap: float) -> Iterator[tuple[Tensor
         pending += [(second, torch.cat([first, context])), (first, torch.cat([second, context]))]
 
 
+def squares(pos: Tensor, side: float, overlap: float = 0.0) -> Iterator[tuple[Tensor, int]]:
+    """Cut a cloud along a fixed grid. Unlike `tiles`, this bounds a piece's extent, and no point moves the cuts.
+
+    Args:
+        pos: As in `tiles`.
+        side: Side of a square. One has its corner at zero.
+        overlap: Width of the context around a square, at most `side`.
+
+    Yields:
+        `(rows, core)` for each square that holds a point, as in `tiles`.
+    """
+    pos, side = check_points("pos", pos).detach(), check_length("side", side)
+    if not 0 <= overlap <= side:
+        raise ValueError(f"`overlap` must be between 0 and `side` ({side}), got {overlap}")
+    if not len(pos):
+        return
+    cells = (pos / side).floor_()
+    voxels = voxelize(cells, 1.0)
+    members = voxels.index.argsort(stable=True).split(voxels.index.bincount().tolist())
+    rows_of = {tuple(cell): rows for cell, rows in zip(cells[voxels.first].long().tolist(), members, strict=True)}
+    for cell, core in rows_of.items():
+        centre, pieces = (pos.new_tensor(cell) + 0.5) * side, [core]
+        for other in product(*((place - 1, place, place + 1) for place in cell)):
+            if overlap and other != cell and other in rows_of:
+                rows = rows_of[other]
+                pieces.append(rows[(pos[rows] - centre).abs().amax(1) <= side / 2 + overlap])
+        yield torch.cat(pieces), len(core)
+
+
 def map_tiles(
     function: Callable[[Tensor], Tensor], pos: Tensor, max_points: int, overlap: float, *, progress: bool = False
 ) -> Tensor:
@@ -66,9 +97,22 @@ def map_tiles(
         >>> map_tiles(lambda rows: pos[rows].sum(1), pos, max_points=200, overlap=0.1).equal(pos.sum(1))
         True
     """
+    return _map(function, pos, tiles(pos, max_points, overlap), progress)
+
+
+def map_squares(
+    function: Callable[[Tensor], Tensor], pos: Tensor, side: float, overlap: float, *, progress: bool = False
+) -> Tensor:
+    """`map_tiles` on the pieces of `squares`, for work whose cost grows with the area, such as a raster."""
+    return _map(function, pos, squares(pos, side, overlap), progress)
+
+
+def _map(
+    function: Callable[[Tensor], Tensor], pos: Tensor, pieces: Iterable[tuple[Tensor, int]], progress: bool
+) -> Tensor:
     out = None
     with torch.no_grad(), tqdm(total=len(pos), unit="point", unit_scale=True, disable=not progress) as bar:
-        for rows, core in tiles(pos, max_points, overlap):
+        for rows, core in pieces:
             result = function(rows)
             if not isinstance(result, Tensor) or result.shape[:1] != rows.shape:
                 raise ValueError(f"`function` must return a row for each of {len(rows)} points, got {describe(result)}")
