@@ -1,6 +1,6 @@
 """Graph-native transformer layers for point clouds."""
 
-from pointgraph import functional, models, tiling, transforms
+from pointgraph import functional, models, terrain, tiling, transforms
 from pointgraph.functional import attention_backend
 from pointgraph.geometry import curve_order, fps, knn, knn_graph, knn_interpolate, radius, radius_graph
 from pointgraph.kernels import disable_kernels
@@ -56,6 +56,7 @@ __all__ = [
     "models",
     "radius",
     "radius_graph",
+    "terrain",
     "tiling",
     "transforms",
 ]

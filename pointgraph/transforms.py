@@ -6,13 +6,15 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.transforms import BaseTransform
 from torch_geometric.utils import to_undirected
 
-from pointgraph.checks import check_count, check_length
+from pointgraph.checks import check_count, check_length, check_probability
 from pointgraph.geometry import curve_order, knn_graph, radius_graph
 from pointgraph.geometry.curves import check_order
 from pointgraph.geometry.neighbors import check_radius
+from pointgraph.geometry.points import check_points
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
+from pointgraph.terrain import find_noise, height_above_ground
 
-__all__ = ["KNNGraph", "RadiusGraph", "SpatialSort", "VoxelSubsample"]
+__all__ = ["HeightAboveGround", "KNNGraph", "RadiusGraph", "RandomCrop", "RemoveNoise", "SpatialSort", "VoxelSubsample"]
 
 
 def _positions(data: Data) -> Tensor:
@@ -142,3 +144,70 @@ class SpatialSort(BaseTransform):
 
     def __repr__(self) -> str:
         return f"SpatialSort({self.order!r})"
+
+
+class RandomCrop(BaseTransform):
+    """Keep the points nearest to a random one, in their order. Attributes and edges follow.
+
+    Args:
+        num_points: Points to keep. A smaller cloud is kept whole.
+        dims: The crop is a square or cube in this many leading coordinates: 2 for terrain, 3 for rooms and objects.
+
+    Example:
+        >>> RandomCrop(100)(Data(pos=torch.rand(1000, 3), y=torch.arange(1000)))
+        Data(pos=[100, 3], y=[100])
+    """
+
+    def __init__(self, num_points: int, dims: int = 2) -> None:
+        self.num_points, self.dims = check_count("num_points", num_points), check_count("dims", dims)
+
+    def forward(self, data: Data) -> Data:
+        _refuse_batch(data)
+        pos = check_points("pos", _positions(data)).detach()[:, : self.dims]
+        if len(pos) <= self.num_points:
+            return data
+        reach = (pos - pos[torch.randint(len(pos), ())]).abs_().amax(1)
+        return _renumbered(data, reach.topk(self.num_points, largest=False, sorted=False).indices.sort().values)
+
+    def __repr__(self) -> str:
+        return f"RandomCrop({self.num_points})"
+
+
+class RemoveNoise(BaseTransform):
+    """Drop the points that `terrain.find_noise` marks, with its arguments. Attributes and edges follow."""
+
+    def __init__(self, gap: float = 1.0, max_share: float = 0.01) -> None:
+        self.gap, self.max_share = check_length("gap", gap), check_probability("max_share", max_share)
+
+    def forward(self, data: Data) -> Data:
+        _refuse_batch(data)
+        return _renumbered(data, (~find_noise(_positions(data), self.gap, self.max_share)).nonzero()[:, 0])
+
+    def __repr__(self) -> str:
+        return f"RemoveNoise(gap={self.gap})"
+
+
+class HeightAboveGround(BaseTransform):
+    """Add `terrain.height_above_ground`, with its arguments, as the last column of `x`.
+
+    Args:
+        attr_name: Store the `(N,)` heights under this name instead.
+    """
+
+    def __init__(self, cell_size: float = 1.0, max_object_size: float = 40.0, attr_name: str | None = None) -> None:
+        self.cell_size, self.attr_name = check_length("cell_size", cell_size), attr_name
+        self.max_object_size = check_length("max_object_size", max_object_size)
+
+    def forward(self, data: Data) -> Data:
+        _refuse_batch(data)
+        height = height_above_ground(_positions(data), self.cell_size, self.max_object_size)
+        if self.attr_name is not None:
+            data[self.attr_name] = height
+        elif data.x is None:
+            data.x = height[:, None]
+        else:
+            data.x = torch.column_stack([data.x, height.to(data.x.dtype) if data.x.is_floating_point() else height])
+        return data
+
+    def __repr__(self) -> str:
+        return f"HeightAboveGround(cell_size={self.cell_size})"

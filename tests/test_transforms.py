@@ -3,7 +3,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 import pointgraph as pg
-from pointgraph.transforms import KNNGraph, RadiusGraph, SpatialSort, VoxelSubsample
+from pointgraph.transforms import KNNGraph, RadiusGraph, RandomCrop, SpatialSort, VoxelSubsample
 from tests.reference import nearest, random_edges
 
 
@@ -28,7 +28,7 @@ def test_graph_transforms_replace_the_graph_and_its_attributes():
     assert KNNGraph(3, force_undirected=True)(data).is_undirected()
 
 
-@pytest.mark.parametrize("transform", [SpatialSort(), VoxelSubsample(0.3)], ids=repr)
+@pytest.mark.parametrize("transform", [SpatialSort(), VoxelSubsample(0.3), RandomCrop(25)], ids=repr)
 @pytest.mark.parametrize("edges", [90, 40])
 def test_attributes_edges_and_faces_stay_aligned(transform, edges):
     data = labelled(edges=edges)
@@ -60,3 +60,15 @@ def test_bad_input():
 def test_a_label_as_long_as_the_edges_survives(transform):
     data = Data(pos=torch.rand(5, 3), edge_index=torch.tensor([[0, 1], [1, 0]]), y=torch.tensor([0.3, 0.7]))
     assert transform(data).y.equal(data.y)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float64])
+def test_a_crop_is_a_square_around_one_of_its_points(dtype):
+    pos = torch.randint(1000, (400, 3)).to(dtype) + 2_000_000_000
+    data = Data(pos=pos, y=torch.arange(400))
+    crop = RandomCrop(50)(data)
+    reach = (crop.pos[:, None, :2] - pos[:, :2]).abs().amax(2)
+    is_inside = torch.isin(data.y, crop.y)
+    assert len(crop.y) == 50 and crop.pos.equal(pos[is_inside]) and not crop.y.equal(RandomCrop(50)(data).y)
+    assert (reach[:, is_inside].amax(1) <= reach[:, ~is_inside].amin(1)).any()
+    assert RandomCrop(400)(data).pos.equal(pos)
