@@ -1,4 +1,4 @@
-"""The model's inputs. None depends on a survey's origin or on how its intensities are calibrated."""
+"""The model's inputs. Those from the geometry depend neither on a survey's origin nor on its sensor."""
 
 import math
 
@@ -6,12 +6,21 @@ import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
+from torch_geometric.data import Data
 
+from lidar.task import Task
 from pointgraph import knn_graph
+from pointgraph.terrain import ground
+from pointgraph.terrain.cells import heights_above_openings, lowest_points
+from pointgraph.tiling import map_squares
 
-_WINDOWS = (1, 3, 9, 21, 41)  # In cells of 1 m.
-_MAX_CELLS_ACROSS = 1500
-NUM_FEATURES = len(_WINDOWS) + 11
+_CELL = 1.0
+_WINDOWS = [3, 5, 9, 15, 21, 31, 41]  # In cells.
+_SHOWN_WINDOWS = [_WINDOWS.index(window) for window in (3, 9, 21, 41)]
+_SMOOTHING = 21
+_CONTEXT = 64.0
+NUM_FEATURES = 38
+"""Without the user's fields. New inputs go last, so that an older checkpoint's weights keep their places."""
 
 
 def turned(pos: Tensor, angle: float, mirror: bool) -> Tensor:
@@ -20,21 +29,36 @@ def turned(pos: Tensor, angle: float, mirror: bool) -> Tensor:
     return pos @ pos.new_tensor([[cos, sin, 0], [-sin * side, cos * side, 0], [0, 0, 1]])
 
 
-def heights(pos: Tensor) -> Tensor:
-    """`(N, 6)`: height above the opening of the lowest surface at each window, then depth below the highest.
+def _levelled(lowest: Tensor, floor: Tensor) -> Tensor:
+    """The points less the smoothed `floor`. On a steep slope, openings would otherwise leave half of each house."""
+    place = tuple((lowest[:, :2] / _CELL).floor().sub_((lowest[:, :2].amin(0) / _CELL).floor()).long().numpy().T)
+    rasters = np.zeros([2, *(axis.max() + 1 for axis in place)])
+    rasters[0][place], rasters[1][place] = (floor - floor.min()).numpy(), 1
+    total, count = (ndimage.uniform_filter(raster, _SMOOTHING, mode="constant")[place] for raster in rasters)
+    return torch.column_stack([lowest[:, :2], lowest[:, 2] - torch.from_numpy(total / count)])
 
-    An opening removes whatever is narrower than its window but follows an even slope.
-    """
-    xy, z = (pos[:, :2] - pos[:, :2].amin(0)).numpy(), (pos[:, 2] - pos[:, 2].min()).float()
-    cells = (xy / max(1.0, xy.max() / _MAX_CELLS_ACROSS)).astype(np.int64)
-    shape = tuple(cells.max(0) + 1)
-    cell = torch.from_numpy(np.ravel_multi_index(tuple(cells.T), shape))
-    lowest = torch.full(shape, torch.inf).flatten().scatter_reduce_(0, cell, z, "amin").view(shape).numpy()
-    highest = torch.zeros(shape).flatten().scatter_reduce_(0, cell, z, "amax")
-    floors = np.stack(
-        [ndimage.grey_opening(lowest, size=window, mode="nearest").ravel() for window in _WINDOWS], axis=1
-    )
-    return torch.cat([z[:, None] - torch.from_numpy(floors)[cell], (highest[cell] - z)[:, None]], dim=1)
+
+def _describe_cells(lowest: Tensor) -> Tensor:
+    """Per cell: 4 heights over openings, 3 planes of 3 numbers for the ground, and 8 facts about its surfaces."""
+    heights = heights_above_openings(lowest, _CELL, _WINDOWS)
+    survives = ground.survives_openings(heights, _CELL, _WINDOWS)
+    levelled = heights_above_openings(_levelled(lowest, lowest[:, 2] - heights[:, -1]), _CELL, _WINDOWS)
+    careful, bold = ground.walk(lowest, _CELL)
+    guesses = survives, ground.find_ground(survives, careful, bold), ground.survives_openings(levelled, _CELL, _WINDOWS)
+    planes, links = [ground.fit_planes(lowest[guess], lowest) for guess in guesses], careful.links
+    area = torch.zeros_like(lowest[:, 0]).index_add_(0, links.start, links.run / 11).square().clamp(0.5, 100)
+    facts = [survives * 2.0 - 1, area.log() / 2]
+    for surfaces in careful, bold:
+        size = surfaces.total(area).clamp(max=2000).log() / 3 - 1
+        facts += [2 * surfaces.mean(survives) - 1, surfaces.prominence(), size]
+    return torch.column_stack([heights[:, _SHOWN_WINDOWS], *planes, *facts]).float()
+
+
+def _centred(pos: Tensor, nearest: Tensor) -> Tensor:
+    """`(3, k, N)` each point's `k` neighbours, around their mean."""
+    around = (pos.index_select(0, nearest.flatten()).view(*nearest.shape, 3) - pos[:, None]).float()
+    around = around.permute(2, 1, 0).contiguous()
+    return around - around.mean(1, keepdim=True)
 
 
 def roughness(pos: Tensor) -> Tensor:
@@ -43,23 +67,66 @@ def roughness(pos: Tensor) -> Tensor:
     The columns are the height above the lowest, the depth below the highest and, against their best plane, the point's
     own height, the lowest height and the spread.
     """
-    around = (pos[knn_graph(pos[:, :2], 12, loop=True)[0].view(len(pos), -1)] - pos[:, None]).float()
-    x, y, z = (around - around.mean(1, keepdim=True)).permute(2, 1, 0).contiguous()
+    x, y, z = _centred(pos, knn_graph(pos[:, :2], 12, loop=True)[0].view(len(pos), -1))
     xx, yy, xy, xz, yz = ((a * b).sum(0) for a, b in [(x, x), (y, y), (x, y), (x, z), (y, z)])
     xx, yy = 1.01 * xx + 1e-4, 1.01 * yy + 1e-4  # Points on a line still get a plane.
     residual = z - (x * (xz * yy - yz * xy) + y * (yz * xx - xz * xy)) / (xx * yy - xy**2)
     return torch.stack([z[0] - z.amin(0), z.amax(0) - z[0], residual[0], residual.amin(0), residual.abs().mean(0)], 1)
 
 
-def features(pos: Tensor, returns: Tensor) -> Tensor:
-    """`(N, NUM_FEATURES)`. Return counts of zero mean that the scan has none."""
+def shape(pos: Tensor, is_split: Tensor) -> Tensor:
+    """`(N, 5)` of the points nearest in space: their thickness, width and length, tilt, and share of split beams."""
+    nearest = knn_graph(pos, 12, loop=True)[0].view(len(pos), -1)
+    x, y, z = _centred(pos, nearest)
+    xx, yy, zz = ((a * a).mean(0) * 1.0001 + 1e-5 for a in (x, y, z))
+    xy, xz, yz = ((a * b).mean(0) for a, b in [(x, y), (x, z), (y, z)])
+    # Ratios of the covariance's invariants stand in for its eigenvalues, at a fraction of the cost.
+    trace, level = xx + yy + zz, xx * yy - xy**2
+    minors = level + xx * zz - xz**2 + yy * zz - yz**2
+    determinant = (zz * level + 2 * xy * xz * yz - xx * yz**2 - yy * xz**2).clamp(min=0)
+    sizes = torch.stack([determinant / minors / 0.015**2, minors / trace / 0.1**2, trace / 0.2**2], dim=1).sqrt()
+    return torch.column_stack([2 * _squashed(sizes) - 1.5, 2 * level / minors - 1, 2 * is_split[nearest].mean(1)])
+
+
+def echoes(returns: Tensor) -> Tensor:
+    """`(N, 5)` from each point's (return number, number of returns). Counts of zero mean that the scan has none."""
     number, count = returns.float().unbind(1)
-    echoes = [
-        count == 1,
-        (count > 1) & (number == 1),
-        (count > 1) & (number == count),
-        number < count,
-        count.clamp(max=5) / 3,
-    ]
-    lengths = torch.cat([heights(pos) / 0.2, roughness(pos) / 0.04], dim=1)
-    return torch.cat([lengths.asinh() / 2, torch.stack([echo.float() for echo in echoes], dim=1)], dim=1)
+    kinds = [count == 1, (count > 1) & (number == 1), (count > 1) & (number == count), number < count]
+    return torch.column_stack([*kinds, count.clamp(max=5) / 3])
+
+
+class Features:
+    """A scan's inputs. The terrain is worked out once, from afar, so that tiles need little overlap."""
+
+    def __init__(self, scan: Data, task: Task) -> None:
+        self.scan, self.task = scan, task
+        self.cell, self.lowest = lowest_points(scan.pos, _CELL)
+        self.highest = self.lowest[:, 2].scatter_reduce(0, self.cell, scan.pos[:, 2], "amax")
+        self.terrain = map_squares(
+            lambda rows: _describe_cells(self.lowest[rows]), self.lowest[:, :2], ground.SQUARE_CELLS * _CELL, _CONTEXT
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """`(n, NUM_FEATURES + fields)` for points that lie together."""
+        pos, cell, returns = self.scan.pos.index_select(0, rows), self.cell[rows], self.scan.returns[rows]
+        offsets = (pos - self.lowest.index_select(0, cell)).float()
+        openings, *grounds, facts = self.terrain.index_select(0, cell).split([4, 3, 3, 3, 8], dim=1)
+        in_cell, depth = offsets[:, 2:], (self.highest[cell] - pos[:, 2]).float()
+        heights = torch.column_stack([in_cell, in_cell + openings, depth])
+        over_ground = torch.stack([ground.heights_over_planes(planes, offsets) for planes in grounds], dim=1)
+        columns = [
+            _squashed(heights / 0.2),
+            _squashed(roughness(pos) / 0.04),
+            echoes(returns),
+            _squashed(over_ground / 0.1),
+            _squashed(over_ground / 2),
+            *(_squashed(planes[:, 1:].norm(dim=1) / 0.2) for planes in grounds),
+            facts,
+            shape(pos, (returns[:, 0] < returns[:, 1]).float()),
+            self.task.standardised(self.scan.fields[rows]),
+        ]
+        return torch.column_stack(columns)
+
+
+def _squashed(values: Tensor) -> Tensor:
+    return values.asinh() / 2

@@ -1,60 +1,59 @@
-"""The network, its checkpoint, and classifying a scan of any size with it."""
+"""The network, and classifying a scan of any size with it."""
 
-import pickle
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lidar.features import NUM_FEATURES, features, turned
-from lidar.scans import CLASS_NAMES, InputError, atomically
+from lidar.features import NUM_FEATURES, Features, turned
+from lidar.task import Task
 from pointgraph import PointUNet
+from pointgraph.terrain import find_noise
 from pointgraph.tiling import map_tiles
 
-FORMAT = 1
-_VIEWS = 4  # Each turn of a tile falls on another voxel grid, and the views vote.
-SETTINGS: dict[str, Any] = {
-    "in_channels": NUM_FEATURES,
-    "out_channels": len(CLASS_NAMES),
+Settings = dict[str, float | list[int]]
+SETTINGS: Settings = {
     "voxel_size": 0.3,
     "channels": [32, 48, 64, 96],
     "depths": [1, 1, 2, 2],
     "decoder_depths": 1,
     "head_size": 8,
     "stride": 2.4,
+    "origin": 0.0,  # All tiles share one voxel grid, which no stray point moves.
 }
+_TILE_POINTS = 400_000
 
 
-def save(model: PointUNet, folder: Path) -> None:
-    """Write the checkpoint in one step, so that an interrupted run leaves the last one whole."""
-    with atomically(folder / "model.pt") as temporary:
-        torch.save({"format": FORMAT, "settings": SETTINGS, "weights": model.state_dict()}, temporary)
+class Model(NamedTuple):
+    network: PointUNet
+    settings: Settings
+    """The arguments of the network."""
+    task: Task
 
 
-def load(folder: Path, device: torch.device) -> PointUNet:
-    """The model that `save` wrote."""
-    path = folder / "model.pt"
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is damaged or not a checkpoint") from error
-    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
-        raise InputError(f"{path} is not a checkpoint of this example in format {FORMAT}")
-    model = PointUNet(**checkpoint["settings"])
-    model.load_state_dict(checkpoint["weights"])
-    return model.to(device)
+def untrained(task: Task) -> Model:
+    settings = {"in_channels": NUM_FEATURES + len(task.mean), "out_channels": len(task.classes), **SETTINGS}
+    return Model(PointUNet(**settings), settings, task)
 
 
-def classify(model: PointUNet, scan: Data, device: torch.device, progress: bool = False) -> Tensor:
-    """`(N,)` classes, worked out on overlapping tiles."""
+def classify(model: Model, scan: Data, views: int, progress: bool = False) -> tuple[Tensor, Tensor]:
+    """Each point's class and the probability of it. Noise is kept from the model, and gets a probability of zero."""
+    network, task = model.network.eval(), model.task
+    labels, confidence = torch.full((len(scan.pos),), task.noise_label(), dtype=torch.uint8), torch.zeros(len(scan.pos))
+    is_kept = ~find_noise(scan.pos)
+    if not is_kept.any():
+        return labels, confidence
+    kept = Data(pos=scan.pos[is_kept], returns=scan.returns[is_kept], fields=scan.fields[is_kept])
+    features, device = Features(kept, task), next(network.parameters()).device
 
-    def classify_tile(rows: Tensor) -> Tensor:
-        pos, returns = scan.pos[rows] - scan.pos[rows[0]], scan.returns[rows]
-        views = (turned(pos, 2.4 * view, mirror=view % 2 == 1) for view in range(_VIEWS))
-        votes = [model(features(view, returns).to(device), view.to(device)).softmax(1) for view in views]
-        return torch.stack(votes).sum(0).argmax(1).byte()
+    def vote(rows: Tensor) -> Tensor:
+        x, pos = features(rows).to(device), kept.pos[rows].to(device)
+        # Each turn falls on another voxel grid.
+        votes = sum(network(x, turned(pos, 2.4 * view, mirror=view % 2 == 1)).softmax(1) for view in range(views))
+        return torch.column_stack((votes / views).max(1))
 
-    model.eval()
-    return map_tiles(classify_tile, scan.pos[:, :2], max_points=400_000, overlap=20.0, progress=progress)
+    overlap = max(4.0, 25 * (len(features.lowest) / len(kept.pos)) ** 0.5)  # The model looks further in a sparse scan.
+    best = map_tiles(vote, kept.pos[:, :2], _TILE_POINTS, overlap, progress=progress)
+    confidence[is_kept], labels[is_kept] = best[:, 0], best[:, 1].byte()
+    return labels, confidence
