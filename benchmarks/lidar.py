@@ -1,4 +1,7 @@
-"""The LiDAR example's `predict` on ten million points."""
+"""The LiDAR example's `predict` on ten million points.
+
+If `POINTGRAPH_RELEASE` names the source folder of release 0.1.0, its `predict` is timed too.
+"""
 
 import os
 import subprocess
@@ -13,8 +16,12 @@ import laspy
 
 from benchmarks.inputs import SCANS
 
-_EXAMPLES = Path(__file__).parents[1] / "examples"
 _SAVE_UNTRAINED = """
+import pathlib, sys
+from lidar import checkpoints, model, task
+checkpoints.save(model.untrained(task.Task(task.DEFAULT_CLASSES)), pathlib.Path(sys.argv[1]))
+"""
+_SAVE_UNTRAINED_RELEASE = """
 import pathlib, sys
 from lidar import model
 model.save(model.PointUNet(**model.SETTINGS), pathlib.Path(sys.argv[1]))
@@ -32,14 +39,26 @@ def _write_mosaic(path: Path) -> int:
         return writer.header.point_count
 
 
+def _time_predict(root: Path, save_untrained: str, source: Path) -> tuple[float, float]:
+    """Seconds and peak gigabytes of the whole process."""
+    folder, place = source.parent, {"cwd": root / "examples", "env": os.environ | {"PYTHONPATH": str(root)}}
+    subprocess.run([sys.executable, "-c", save_untrained, folder], check=True, **place)
+    command = [sys.executable, "segment_lidar.py", "predict", folder]
+    tile = Path(os.environ["POINTGRAPH_DATA"], SCANS["tile"]).absolute()
+    subprocess.run([*command, tile, folder / "out.laz"], check=True, capture_output=True, **place)  # Compiles kernels.
+    started = time.perf_counter()
+    process = subprocess.Popen([*command, source, folder / "out.laz"], stdout=subprocess.DEVNULL, **place)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit("predict failed")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
+
+
 def figures() -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         count = _write_mosaic(source := Path(folder, "mosaic.laz"))
-        subprocess.run([sys.executable, "-c", _SAVE_UNTRAINED, folder], cwd=_EXAMPLES, check=True)
-        command = [sys.executable, _EXAMPLES / "segment_lidar.py", "predict", folder, source, Path(folder, "out.laz")]
-        started = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        raise SystemExit("predict failed")
-    minutes, gigabytes = (time.perf_counter() - started) / 60, usage.ru_maxrss * 1024 / 1e9
-    yield f"`predict`, {count / 1e6:.1f}M points", f"{minutes:.1f} min, {gigabytes:.1f} GB for the whole process"
+        seconds, gigabytes = _time_predict(Path(__file__).parents[1], _SAVE_UNTRAINED, source)
+        yield f"`predict`, {count / 1e6:.1f}M points", f"{seconds:.0f} s, {gigabytes:.1f} GB for the whole process"
+        if release := os.environ.get("POINTGRAPH_RELEASE"):
+            before, gigabytes = _time_predict(Path(release).absolute(), _SAVE_UNTRAINED_RELEASE, source)
+            yield "The same with release 0.1.0", f"{before:.0f} s ({before / seconds:.1f}x as long), {gigabytes:.1f} GB"
