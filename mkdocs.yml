@@ -13,6 +13,7 @@ nav:
   - models.md
   - detectors.md
   - lidar.md
+  - own-scans.md
   - migrating.md
   - pytorch.md
   - performance.md
