@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from lidar.crops import CROPS_PER_BATCH, NOT_GROUND, Crops
 from lidar.model import Model
+from lidar.muon import Muon
 from lidar.task import GROUND, UNSCORED
 
 _PEAK_RATE, _WARM_UP, _WEIGHT_DECAY = 4.5e-3, 0.04, 0.05
@@ -40,8 +41,7 @@ def _optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
     for parameter in model.parameters():
         (matrices if parameter.dim() == 2 and min(parameter.shape) > 8 else others).append(parameter)
     settings = {"lr": _PEAK_RATE, "weight_decay": _WEIGHT_DECAY}
-    muon = torch.optim.Muon(matrices, momentum=0.9, adjust_lr_fn="match_rms_adamw", **settings)
-    return [muon, torch.optim.AdamW(others, betas=(0.9, 0.98), fused=True, **settings)]
+    return [Muon(matrices, **settings), torch.optim.AdamW(others, betas=(0.9, 0.98), fused=True, **settings)]
 
 
 @contextmanager
