@@ -154,8 +154,8 @@ class RandomCrop(BaseTransform):
         dims: The crop is a square or cube in this many leading coordinates: 2 for terrain, 3 for rooms and objects.
 
     Example:
-        >>> RandomCrop(100)(Data(pos=torch.rand(1000, 3), y=torch.arange(1000)))
-        Data(pos=[100, 3], y=[100])
+        >>> RandomCrop(100)(Data(pos=torch.rand(1000, 3)))
+        Data(pos=[100, 3])
     """
 
     def __init__(self, num_points: int, dims: int = 2) -> None:

@@ -1,7 +1,9 @@
 import re
 import signal
 import socket
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -113,7 +115,7 @@ def paint(path):
     """Give a fifth of the ground the code 64 and a tenth the code 11, which only two fields reveal."""
     scan = laspy.read(path)
     draws = np.random.default_rng(0).random(len(scan.points)) + (np.array(scan.classification) != 2)
-    scan.classification = np.select([draws < 0.2, draws < 0.3], [64, 11], scan.classification)
+    scan.classification = np.select([draws < 0.2, draws < 0.3], [64, 11], np.array(scan.classification, int))
     scan.add_extra_dim(laspy.ExtraBytesParams("width", "f4"))
     scan.intensity, scan.width = np.where(draws < 0.2, 40_000, 900), np.where(scan.classification == 11, 7.0, 2.0)
     scan.write(path)
@@ -121,10 +123,11 @@ def paint(path):
 
 
 @pytest.mark.slow
-def test_own_classes_are_learnt_from_own_features(lidar, town, tmp_path, small_network):
+def test_own_classes_are_learnt_from_own_features(lidar, town, tmp_path, small_network, monkeypatch):
+    monkeypatch.setattr("lidar.training.time", SimpleNamespace(monotonic=count(1).__next__))  # A step takes a second.
     truth = paint(town)
     task = "--classes", "paint=64", "road=11,10", "other", "--features", "intensity", "width"
-    lidar("train", town, "--out", tmp_path, "--minutes", 0.3, *task)
+    lidar("train", town, "--out", tmp_path, "--minutes", 3, *task)
     lidar("predict", tmp_path, town, tmp_path / "out.las")
     codes = np.array(laspy.read(tmp_path / "out.las").classification)
     assert (codes == np.where(truth > 6, truth, 1)).mean() > 0.95
@@ -134,7 +137,7 @@ def test_a_stored_checkpoint_with_own_classes_and_features(lidar, town, tmp_path
     truth, stored = paint(town), STORED.with_name("lidar_format_2")
     lidar("predict", stored, town, tmp_path / "out.las", "--confidence")
     copy = laspy.read(tmp_path / "out.las")
-    is_right = copy.classification == np.select([truth == 11, truth > 6], [1, 64], truth)
+    is_right = copy.classification == np.select([truth == 11, truth > 6], [1, 64], truth.astype(int))
     assert is_right.mean() > 0.97 and copy.confidence[is_right].mean() > copy.confidence[~is_right].mean()
     assert copy.confidence.min() >= 0 and copy.confidence.max() <= 1
 
@@ -151,6 +154,7 @@ def test_a_stored_checkpoint_still_classifies_and_ignores_the_inputs_classes(lid
     assert np.array_equal(*results) and (results[0] == truth).mean() > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
