@@ -37,7 +37,7 @@ def is_plant(crop: Data) -> Tensor:
 
 def stretch(crop: Data) -> None:
     """Taller and lower trees and buildings, on the same ground."""
-    for chosen, low, high in (is_plant(crop), 0.6, 1.8), (crop.code == BUILDING, 0.25, 1.5):
+    for chosen, low, high in (is_plant(crop), 0.6, 1.8), (crop.code == BUILDING, 0.45, 1.4):
         crop.pos[:, 2] += (crop.height - 1.5).clamp(min=0) * chosen * (log_uniform(low, high) - 1)
 
 

@@ -98,7 +98,7 @@ class Crops(IterableDataset):
             landscapes.grow_woods(crop)
         crop.pos[:, 2] += landscapes.relief(crop.pos, is_wide)
         if BUILDING in known:
-            count = int(uniform(0, 3.5) ** 2) if is_wide else int(uniform(0, 2.2))
+            count = int(uniform(0, 3.5) ** 2) if is_wide else int(uniform(0, 1.6))
             widest = 60 if is_wide and chance(0.25) else 15
             alter.build_houses(crop, count, widest, clears_trees=is_wide and chance(0.6))
         for code, fields in known.items():

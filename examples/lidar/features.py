@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 from torch_geometric.data import Data
 
@@ -17,9 +15,9 @@ from pointgraph.tiling import map_squares
 _CELL = 1.0
 _WINDOWS = [3, 5, 9, 15, 21, 31, 41]  # In cells.
 _SHOWN_WINDOWS = [_WINDOWS.index(window) for window in (3, 9, 21, 41)]
-_SMOOTHING = 21
+_CHUNK = 8192  # The neighbours of this many points stay in the cache.
 _CONTEXT = 64.0
-NUM_FEATURES = 38
+NUM_FEATURES = 30
 """Without the user's fields. New inputs go last, so that an older checkpoint's weights keep their places."""
 
 
@@ -29,22 +27,12 @@ def turned(pos: Tensor, angle: float, mirror: bool) -> Tensor:
     return pos @ pos.new_tensor([[cos, sin, 0], [-sin * side, cos * side, 0], [0, 0, 1]])
 
 
-def _levelled(lowest: Tensor, floor: Tensor) -> Tensor:
-    """The points less the smoothed `floor`. On a steep slope, openings would otherwise leave half of each house."""
-    place = tuple((lowest[:, :2] / _CELL).floor().sub_((lowest[:, :2].amin(0) / _CELL).floor()).long().numpy().T)
-    rasters = np.zeros([2, *(axis.max() + 1 for axis in place)])
-    rasters[0][place], rasters[1][place] = (floor - floor.min()).numpy(), 1
-    total, count = (ndimage.uniform_filter(raster, _SMOOTHING, mode="constant")[place] for raster in rasters)
-    return torch.column_stack([lowest[:, :2], lowest[:, 2] - torch.from_numpy(total / count)])
-
-
 def _describe_cells(lowest: Tensor) -> Tensor:
-    """Per cell: 4 heights over openings, 3 planes of 3 numbers for the ground, and 8 facts about its surfaces."""
+    """Per cell: 4 heights over openings, 2 planes of 3 numbers for the ground, and 8 facts about its surfaces."""
     heights = heights_above_openings(lowest, _CELL, _WINDOWS)
     survives = ground.survives_openings(heights, _CELL, _WINDOWS)
-    levelled = heights_above_openings(_levelled(lowest, lowest[:, 2] - heights[:, -1]), _CELL, _WINDOWS)
     careful, bold = ground.walk(lowest, _CELL)
-    guesses = survives, ground.find_ground(survives, careful, bold), ground.survives_openings(levelled, _CELL, _WINDOWS)
+    guesses = survives, ground.find_ground(survives, careful, bold)
     planes, links = [ground.fit_planes(lowest[guess], lowest) for guess in guesses], careful.links
     area = torch.zeros_like(lowest[:, 0]).index_add_(0, links.start, links.run / 11).square().clamp(0.5, 100)
     facts = [survives * 2.0 - 1, area.log() / 2]
@@ -54,38 +42,23 @@ def _describe_cells(lowest: Tensor) -> Tensor:
     return torch.column_stack([heights[:, _SHOWN_WINDOWS], *planes, *facts]).float()
 
 
-def _centred(pos: Tensor, nearest: Tensor) -> Tensor:
-    """`(3, k, N)` each point's `k` neighbours, around their mean."""
-    around = (pos.index_select(0, nearest.flatten()).view(*nearest.shape, 3) - pos[:, None]).float()
-    around = around.permute(2, 1, 0).contiguous()
-    return around - around.mean(1, keepdim=True)
-
-
 def roughness(pos: Tensor) -> Tensor:
     """`(N, 5)` centimetre-scale relief among the points nearest from above, which voxels would average away.
 
     The columns are the height above the lowest, the depth below the highest and, against their best plane, the point's
     own height, the lowest height and the spread.
     """
-    x, y, z = _centred(pos, knn_graph(pos[:, :2], 12, loop=True)[0].view(len(pos), -1))
+    nearest, axes = knn_graph(pos[:, :2], 12, loop=True)[0].view(len(pos), -1), pos.T.contiguous()
+    return torch.cat([_relief(axes, rows.T) for rows in nearest.split(_CHUNK)])
+
+
+def _relief(axes: Tensor, nearest: Tensor) -> Tensor:
+    around = (axis.index_select(0, nearest.flatten()).view(nearest.shape) for axis in axes)
+    x, y, z = ((values - values.mean(0)).float() for values in around)
     xx, yy, xy, xz, yz = ((a * b).sum(0) for a, b in [(x, x), (y, y), (x, y), (x, z), (y, z)])
     xx, yy = 1.01 * xx + 1e-4, 1.01 * yy + 1e-4  # Points on a line still get a plane.
     residual = z - (x * (xz * yy - yz * xy) + y * (yz * xx - xz * xy)) / (xx * yy - xy**2)
     return torch.stack([z[0] - z.amin(0), z.amax(0) - z[0], residual[0], residual.amin(0), residual.abs().mean(0)], 1)
-
-
-def shape(pos: Tensor, is_split: Tensor) -> Tensor:
-    """`(N, 5)` of the points nearest in space: their thickness, width and length, tilt, and share of split beams."""
-    nearest = knn_graph(pos, 12, loop=True)[0].view(len(pos), -1)
-    x, y, z = _centred(pos, nearest)
-    xx, yy, zz = ((a * a).mean(0) * 1.0001 + 1e-5 for a in (x, y, z))
-    xy, xz, yz = ((a * b).mean(0) for a, b in [(x, y), (x, z), (y, z)])
-    # Ratios of the covariance's invariants stand in for its eigenvalues, at a fraction of the cost.
-    trace, level = xx + yy + zz, xx * yy - xy**2
-    minors = level + xx * zz - xz**2 + yy * zz - yz**2
-    determinant = (zz * level + 2 * xy * xz * yz - xx * yz**2 - yy * xz**2).clamp(min=0)
-    sizes = torch.stack([determinant / minors / 0.015**2, minors / trace / 0.1**2, trace / 0.2**2], dim=1).sqrt()
-    return torch.column_stack([2 * _squashed(sizes) - 1.5, 2 * level / minors - 1, 2 * is_split[nearest].mean(1)])
 
 
 def echoes(returns: Tensor) -> Tensor:
@@ -110,7 +83,7 @@ class Features:
         """`(n, NUM_FEATURES + fields)` for points that lie together."""
         pos, cell, returns = self.scan.pos.index_select(0, rows), self.cell[rows], self.scan.returns[rows]
         offsets = (pos - self.lowest.index_select(0, cell)).float()
-        openings, *grounds, facts = self.terrain.index_select(0, cell).split([4, 3, 3, 3, 8], dim=1)
+        openings, *grounds, facts = self.terrain.index_select(0, cell).split([4, 3, 3, 8], dim=1)
         in_cell, depth = offsets[:, 2:], (self.highest[cell] - pos[:, 2]).float()
         heights = torch.column_stack([in_cell, in_cell + openings, depth])
         over_ground = torch.stack([ground.heights_over_planes(planes, offsets) for planes in grounds], dim=1)
@@ -122,7 +95,6 @@ class Features:
             _squashed(over_ground / 2),
             *(_squashed(planes[:, 1:].norm(dim=1) / 0.2) for planes in grounds),
             facts,
-            shape(pos, (returns[:, 0] < returns[:, 1]).float()),
             self.task.standardised(self.scan.fields[rows]),
         ]
         return torch.column_stack(columns)

@@ -18,7 +18,7 @@ def waves(pos: Tensor, length: float) -> Tensor:
 
 def hills(pos: Tensor) -> Tensor:
     """An even slope of up to 40 degrees, with hills and banks on it."""
-    z = spun(pos)[:, 0] * uniform(0, 0.92) ** 2
+    z = spun(pos)[:, 0] * uniform(0, 0.89) ** 1.5
     for low, high in (2, 6), (6, 20), (20, 60):
         length = log_uniform(low, high)
         z = z + uniform(0, 0.5) ** 2 * length * waves(pos, length)
@@ -27,7 +27,7 @@ def hills(pos: Tensor) -> Tensor:
 
 def terraces(pos: Tensor, rise: float) -> Tensor:
     """Steps `rise` high, with walls or steep faces between them: gardens, a quarry or a cliff."""
-    tread = max(rise, 2) * log_uniform(2, 10)
+    tread = max(rise, 2) * log_uniform(1.5, 10)
     level = (spun(pos)[:, 0] + uniform(0, 1.2) * tread * waves(pos, 2 * tread)) / tread + uniform(0, 1)
     face = min(1.0, rise / tread / log_uniform(0.7, 10))
     steps = level.floor() + (level.frac().remainder(1) / face).clamp(max=1)
@@ -43,6 +43,16 @@ def embankment(pos: Tensor) -> Tensor:
     return -height if is_cutting else height
 
 
+def level_yards(pos: Tensor, z: Tensor) -> Tensor:
+    """`z` with yards and roads cut into it. Their retaining walls make them look like roofs from below."""
+    for _ in range(int(uniform(2, 16))):
+        centre = torch.randint(len(pos), ())
+        along, across, _ = spun(pos - pos[centre]).abs().unbind(1)
+        is_inside = (along < log_uniform(5, 40)) & (across < log_uniform(2, 12))
+        z = torch.where(is_inside, z[centre], z)
+    return z
+
+
 def relief(pos: Tensor, is_wide: bool) -> Tensor:
     """`(N,)` heights to add to a crop. A wide crop has room for more."""
     z = torch.zeros(len(pos))
@@ -52,6 +62,8 @@ def relief(pos: Tensor, is_wide: bool) -> Tensor:
         z += terraces(pos, log_uniform(0.7, 5))
     if is_wide and chance(0.3):
         z += terraces(pos, log_uniform(4, 25))
+    if is_wide and chance(0.5):
+        z = level_yards(pos, z)
     if is_wide and chance(0.3):
         z += embankment(pos)
     return z
