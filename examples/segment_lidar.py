@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
     predictor.add_argument("folder", type=Path, metavar="DIR", help="what train was given as --out")
     predictor.add_argument("source", type=Path, metavar="INPUT", help="a file, or a folder of them")
     predictor.add_argument("output", type=Path, metavar="OUTPUT", help="a file, or a folder whose files count as done")
-    predictor.add_argument("--confidence", action="store_true", help="add each class's probability as a dimension")
+    predictor.add_argument("--confidence", action="store_true", help="add a dimension: the chosen class's probability")
     predictor.add_argument(
         "--views", type=int, choices=range(1, 9), default=VIEWS, help="turns that vote (default: %(default)s)"
     )

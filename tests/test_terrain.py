@@ -47,7 +47,7 @@ def test_openings_equal_their_definition():
         for x, y, z in pos.tolist()
         for centres in [[(int(x) + i, int(y) + j) for i in (-1, 0, 1) for j in (-1, 0, 1)]]
     ]
-    assert torch.allclose(heights_above_openings(pos, 1.0, [3])[:, 0], torch.stack(expected))
+    assert torch.allclose(heights_above_openings(pos.cpu(), 1.0, [3])[:, 0], torch.stack(expected).cpu())
 
 
 def test_each_cell_keeps_its_lowest_point():

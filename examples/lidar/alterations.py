@@ -79,6 +79,30 @@ def build_houses(crop: Data, count: int, widest: float, clears_trees: bool) -> N
     crop.returns[rows[(from_edge < 0.5) & (echo < 0.4)], 1] = 2  # A beam that clips an edge also reaches the ground.
 
 
+def add_canopy(crop: Data) -> Data:
+    """A low roof against a wall or on its own: a shed, or a veranda of glass through which the beam goes on."""
+    is_ground, is_wall = crop.code == GROUND, (crop.code == BUILDING) & (crop.height < 5)
+    sites = is_wall if is_wall.any() and chance(0.6) else is_ground
+    if not sites.any():
+        return crop
+    site = sites.float().multinomial(1)
+    along, across, _ = spun(crop.pos - crop.pos[site]).unbind(1)
+    is_inside = (along.abs() < uniform(1.2, 5)) & (across.abs() < uniform(1, 3.5))
+    roof = crop.pos[site, 2] - crop.height[site] + uniform(2, 3.6) + across * uniform(0, 0.5) ** 2
+    is_covered = is_inside & (crop.pos[:, 2] < roof + uniform(0, 1)) & (crop.code != BUILDING)
+    is_covered &= crop.returns[:, 0] >= crop.returns[:, 1]  # One point for each beam.
+    goes_on = is_covered & (torch.rand(len(roof)) < uniform(-0.5, 2))
+    crop.returns[is_covered] = 1 + goes_on[is_covered, None].byte()
+    top = crop.subgraph(is_covered)
+    top.pos[:, 2] = roof[is_covered] + torch.randn(len(top.pos)) * log_uniform(0.01, 0.06)
+    top.pos[:, :2] += torch.randn(2) * 0.2
+    top.code[:], top.returns[:, 0] = BUILDING, 1
+    is_hidden = is_inside & (crop.pos[:, 2] < roof + 0.3) & (crop.code != BUILDING)
+    crop.pos[goes_on, 2] -= crop.height[goes_on] * ~is_ground[goes_on]
+    crop.code[goes_on], crop.height[goes_on] = GROUND, 0
+    return crop.subgraph(goes_on | ~(is_hidden | is_covered)).concat(top)
+
+
 def plant(crop: Data, other: Data) -> Data:
     """Add another crop's vegetation, so that it meets these buildings in new ways. None grows under a roof."""
     plants = other.subgraph(is_plant(other) & (other.height > 0.5))
@@ -111,9 +135,8 @@ def add_noise(crop: Data) -> None:
     count = len(crop.pos)
     is_low, is_high = torch.rand(2, count) < log_uniform(0.0002, 0.004)
     if chance(0.3):
-        is_low |= ((crop.pos - crop.pos[torch.randint(count, ())])[:, :2].norm(dim=1) < uniform(0, 4)) & (
-            torch.rand(count) < min(0.5, 1000 / count)
-        )
+        from_clump = (crop.pos - crop.pos[torch.randint(count, ())])[:, :2].norm(dim=1)
+        is_low |= (from_clump < uniform(0, 4)) & (torch.rand(count) < min(0.5, 1000 / count))
     depth = log_uniform(1, 20) * _draws(0.7, 1.3, count)
     is_low &= crop.code == GROUND
     crop.pos[:, 2] += torch.where(is_low, -depth, is_high * _draws(5, 60, count))

@@ -13,7 +13,7 @@ from lidar import alterations as alter
 from lidar import landscapes
 from lidar.alterations import chance, log_uniform, uniform
 from lidar.features import Features, turned
-from lidar.task import BUILDING, GROUND, NOISE, UNSCORED, VEGETATION, Task
+from lidar.task import BUILDING, GROUND, NEVER_CLASSIFIED, NOISE, UNSCORED, VEGETATION, Task
 from pointgraph.terrain import height_above_ground
 from pointgraph.tiling import squares
 from pointgraph.transforms import RandomCrop
@@ -23,7 +23,7 @@ NOT_GROUND = -2
 _PATCH = 50.0
 _CLOSE_POINTS, _WIDE_POINTS = 5000, 3000
 _WIDE_DENSITIES = (0.5, 2.0), (0.08, 0.8)  # Points in a square metre.
-_KEYS = "pos", "height", "code", "returns", "fields"
+_KEYS = "pos", "height", "code", "returns", "fields", "true_code"
 CROPS_PER_BATCH = 5
 
 
@@ -36,7 +36,8 @@ def _patches(scan: Data) -> Iterator[Data]:
         rows = rows[torch.randperm(len(rows))]
         low, high = scan.pos[rows].aminmax(dim=0)
         pos = (scan.pos[rows] - (low + high) / 2).float()
-        yield Data(pos=pos, height=height[rows], **{key: scan[key][rows] for key in ("code", "returns", "fields")})
+        kept = {key: scan[key][rows] for key in ("code", "returns", "fields")}
+        yield Data(pos=pos, height=height[rows], true_code=kept["code"], **kept)
 
 
 def _sample(patch: Data, count: float) -> Data:
@@ -75,6 +76,8 @@ class Crops(IterableDataset):
     def _close(self, share: float) -> Data:
         crop = self._cut(share)
         alter.stretch(crop)
+        if {GROUND, BUILDING} <= self.fields_by_code.keys() and chance(0.5):
+            crop = alter.add_canopy(crop)
         return alter.plant(crop, self._cut(share)) if chance(0.4) else crop
 
     def _wide(self, density: float) -> Data:
@@ -91,18 +94,20 @@ class Crops(IterableDataset):
         return RandomCrop(_WIDE_POINTS)(Data(**{key: torch.cat([piece[key] for piece in pieces]) for key in _KEYS}))
 
     def _generate_land(self, crop: Data, is_wide: bool) -> None:
-        known, before = self.fields_by_code, crop.code.clone()
+        known = self.fields_by_code
         if is_wide and GROUND in known and chance(0.5):
             landscapes.clear_fields(crop)
         if is_wide and VEGETATION[2] in known and chance(0.5):
             landscapes.grow_woods(crop)
         crop.pos[:, 2] += landscapes.relief(crop.pos, is_wide)
+        if is_wide and chance(0.25):
+            landscapes.add_bridge(crop)
         if BUILDING in known:
             count = int(uniform(0, 3.5) ** 2) if is_wide else int(uniform(0, 1.6))
-            widest = 60 if is_wide and chance(0.25) else 15
+            widest = 60 if is_wide and chance(0.35) else 15
             alter.build_houses(crop, count, widest, clears_trees=is_wide and chance(0.6))
         for code, fields in known.items():
-            is_new = (crop.code == code) & (before != code)
+            is_new = (crop.code == code) & (crop.true_code != code)
             crop.fields[is_new] = fields[torch.randint(len(fields), (int(is_new.sum()),))]
 
     def _finished(self, crop: Data, is_wide: bool) -> Data:
@@ -119,5 +124,6 @@ class Crops(IterableDataset):
         pos = alter.spun(crop.pos) + torch.randn_like(crop.pos) * error
         crop.pos = pos.double() + 256 + 10 * torch.rand(3)  # Within one square of the terrain, anywhere on the grids.
         y = self.task.labels(crop.code)
-        y[(y == UNSCORED) & (crop.code != GROUND) & ((crop.height > 0.4) | (crop.code == NOISE[0]))] = NOT_GROUND
+        is_off_ground = ((crop.height > 0.4) | (crop.code == NOISE[0])) & (crop.code != NEVER_CLASSIFIED)
+        y[(y == UNSCORED) & is_off_ground] = NOT_GROUND
         return Data(x=Features(crop, self.task)(torch.arange(len(y))), pos=crop.pos.float(), y=y)

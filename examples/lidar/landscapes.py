@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from lidar.alterations import chance, log_uniform, spun, uniform
-from lidar.task import GROUND, VEGETATION
+from lidar.task import BRIDGE, BUILDING, GROUND, VEGETATION
 
 
 def waves(pos: Tensor, length: float) -> Tensor:
@@ -62,11 +62,22 @@ def relief(pos: Tensor, is_wide: bool) -> Tensor:
         z += terraces(pos, log_uniform(0.7, 5))
     if is_wide and chance(0.3):
         z += terraces(pos, log_uniform(4, 25))
-    if is_wide and chance(0.5):
+    if is_wide and chance(0.2):
         z = level_yards(pos, z)
     if is_wide and chance(0.3):
         z += embankment(pos)
     return z
+
+
+def add_bridge(crop: Data) -> None:
+    """A road over a cutting, or up a ramp. It joins the ground smoothly, but is none."""
+    along, across, _ = spun(crop.pos - crop.pos[torch.randint(len(crop.pos), ())]).abs().unbind(1)
+    is_deck, over_cutting = (across < uniform(1.5, 7)) & (crop.code != BUILDING), chance(0.6)
+    steepness = log_uniform(0.4, 4) if over_cutting else uniform(0.06, 0.2)
+    gap = (uniform(3.5, 9) - (along - uniform(4, 30)).clamp(min=0) * steepness).clamp(min=0)
+    crop.pos[:, 2] += gap * (is_deck.float() - float(over_cutting))
+    is_aloft = is_deck & (gap > 1) & (crop.code == GROUND)
+    crop.code[is_aloft], crop.height[is_aloft] = BRIDGE, gap[is_aloft]
 
 
 def clear_fields(crop: Data) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-GROUND, VEGETATION, BUILDING = 2, (3, 4, 5), 6
+GROUND, VEGETATION, BUILDING, BRIDGE = 2, (3, 4, 5), 6, 17
 """ASPRS codes."""
 NEVER_CLASSIFIED, UNCLASSIFIED, NOISE = 0, 1, (7, 18)
 UNSCORED = -1
