@@ -24,7 +24,7 @@ from pointgraph.io.reading import Units
 from pointgraph.transforms import RemoveNoise
 
 USER_ERRORS = InputError, ScanError, OSError
-VIEWS = 1
+VIEWS = 2
 
 
 def _pick_device() -> torch.device:

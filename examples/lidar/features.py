@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from lidar.neighbours import flatness, roughness
 from lidar.task import Task
-from pointgraph import knn_graph
 from pointgraph.terrain import ground
 from pointgraph.terrain.cells import heights_above_openings, lowest_points
 from pointgraph.tiling import map_squares
@@ -15,9 +15,8 @@ from pointgraph.tiling import map_squares
 _CELL = 1.0
 _WINDOWS = [3, 5, 9, 15, 21, 31, 41]  # In cells.
 _SHOWN_WINDOWS = [_WINDOWS.index(window) for window in (3, 9, 21, 41)]
-_CHUNK = 8192  # The neighbours of this many points stay in the cache.
 _CONTEXT = 64.0
-NUM_FEATURES = 30
+NUM_FEATURES = 33
 """Without the user's fields. New inputs go last, so that an older checkpoint's weights keep their places."""
 
 
@@ -40,25 +39,6 @@ def _describe_cells(lowest: Tensor) -> Tensor:
         size = surfaces.total(area).clamp(max=2000).log() / 3 - 1
         facts += [2 * surfaces.mean(survives) - 1, surfaces.prominence(), size]
     return torch.column_stack([heights[:, _SHOWN_WINDOWS], *planes, *facts]).float()
-
-
-def roughness(pos: Tensor) -> Tensor:
-    """`(N, 5)` centimetre-scale relief among the points nearest from above, which voxels would average away.
-
-    The columns are the height above the lowest, the depth below the highest and, against their best plane, the point's
-    own height, the lowest height and the spread.
-    """
-    nearest, axes = knn_graph(pos[:, :2], 12, loop=True)[0].view(len(pos), -1), pos.T.contiguous()
-    return torch.cat([_relief(axes, rows.T) for rows in nearest.split(_CHUNK)])
-
-
-def _relief(axes: Tensor, nearest: Tensor) -> Tensor:
-    around = (axis.index_select(0, nearest.flatten()).view(nearest.shape) for axis in axes)
-    x, y, z = ((values - values.mean(0)).float() for values in around)
-    xx, yy, xy, xz, yz = ((a * b).sum(0) for a, b in [(x, x), (y, y), (x, y), (x, z), (y, z)])
-    xx, yy = 1.01 * xx + 1e-4, 1.01 * yy + 1e-4  # Points on a line still get a plane.
-    residual = z - (x * (xz * yy - yz * xy) + y * (yz * xx - xz * xy)) / (xx * yy - xy**2)
-    return torch.stack([z[0] - z.amin(0), z.amax(0) - z[0], residual[0], residual.amin(0), residual.abs().mean(0)], 1)
 
 
 def echoes(returns: Tensor) -> Tensor:
@@ -95,6 +75,7 @@ class Features:
             _squashed(over_ground / 2),
             *(_squashed(planes[:, 1:].norm(dim=1) / 0.2) for planes in grounds),
             facts,
+            flatness(pos),
             self.task.standardised(self.scan.fields[rows]),
         ]
         return torch.column_stack(columns)
