@@ -22,7 +22,7 @@ SETTINGS: Settings = {
     "stride": 2.4,
     "origin": 0.0,  # All tiles share one voxel grid, which no stray point moves.
 }
-_TILE_POINTS = 400_000
+_TILE_POINTS = 200_000  # Larger tiles are slower: the allocator maps their tensors afresh each time.
 
 
 class Model(NamedTuple):
@@ -53,7 +53,7 @@ def classify(model: Model, scan: Data, views: int, progress: bool = False) -> tu
         votes = sum(network(x, turned(pos, 2.4 * view, mirror=view % 2 == 1)).softmax(1) for view in range(views))
         return torch.column_stack((votes / views).max(1))
 
-    overlap = max(4.0, 25 * (len(features.lowest) / len(kept.pos)) ** 0.5)  # The model looks further in a sparse scan.
+    overlap = max(3.0, 17 * (len(features.lowest) / len(kept.pos)) ** 0.5)  # The model looks further in a sparse scan.
     best = map_tiles(vote, kept.pos[:, :2], _TILE_POINTS, overlap, progress=progress)
     confidence[is_kept], labels[is_kept] = best[:, 0], best[:, 1].byte()
     return labels, confidence
