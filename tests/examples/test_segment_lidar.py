@@ -103,10 +103,11 @@ def stop_after(steps, monkeypatch):
 def test_ctrl_c_saves_and_keeps_the_earlier_model(lidar, town, tmp_path, small_network, monkeypatch):
     (tmp_path / "model.pt").write_text("earlier")
     stop_after(2, monkeypatch)
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(SystemExit, match="130"):
         lidar("train", town, "--out", tmp_path)
     assert [path.read_text() for path in tmp_path.glob("model.*.pt")] == ["earlier"]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     lidar("predict", tmp_path, town, tmp_path / "out.las")
     check_copy(town, tmp_path / "out.las")
 
