@@ -8,7 +8,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from pointgraph.geometry.points import as_points, exact_points
+from pointgraph.geometry.points import as_points, check_and_read, widest
 from pointgraph.geometry.voxels import voxelize
 
 _REACH = 2  # A window's centre stays this many cells from a point, so that none hangs over an edge or a void.
@@ -19,7 +19,9 @@ def scan_points(pos: Tensor) -> Tensor:
     points = as_points("pos", pos)
     if points.shape[1] != 3:
         raise ValueError(f"`pos` must have shape (N, 3), with the height last, got {tuple(pos.shape)}")
-    return exact_points("pos", points.detach().cpu())
+    points = widest(points.detach().cpu())
+    check_and_read({"pos": points})
+    return points
 
 
 class Cells(NamedTuple):
@@ -33,7 +35,7 @@ class Cells(NamedTuple):
 
 def lowest_points(pos: Tensor, cell_size: float) -> Cells:
     """Group `scan_points` by squares seen from above."""
-    of_point, first, _ = voxelize((pos[:, :2] / cell_size).floor_(), 1.0)
+    of_point, first, *_ = voxelize((pos[:, :2] / cell_size).floor_(), 1.0)
     z = pos[:, 2]
     floor = z[first].scatter_reduce_(0, of_point, z, "amin")
     rows = (z == floor[of_point]).nonzero()[:, 0]

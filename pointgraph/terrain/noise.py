@@ -56,7 +56,7 @@ def find_noise(pos: Tensor, gap: float = 1.0, max_share: float = 0.01) -> Tensor
     cells, counts = (points / gap).floor_(), torch.ones(len(points), dtype=torch.long, device="cpu")
     levels = []
     for scale in range(_SCALES):
-        parent, first, _ = voxelize(cells, 1.0)
+        parent, first, *_ = voxelize(cells, 1.0)
         cells, counts = cells[first], torch.zeros_like(first).index_add_(0, parent, counts)
         near, below, column = _surroundings(cells, counts)
         is_low = near + below <= max_share * column
