@@ -28,7 +28,11 @@ def programs():
 
 
 @pytest.mark.parametrize("program", list(programs()))
-def test_python_blocks(program, tmp_path, monkeypatch):
+def test_python_blocks(program, device, tmp_path, monkeypatch):
+    if "pointgraph.io" in "".join(program):
+        pytest.importorskip("laspy")
+        if device.type != "cpu":
+            pytest.skip("files are read onto the CPU")
     if "import plot" in "".join(program):
         pytest.importorskip("matplotlib").use("agg")
     monkeypatch.chdir(tmp_path)
