@@ -414,7 +414,8 @@ def _walk(kernel: triton.JITFunction, operands: GraphAttention, inputs: _Inputs,
     rows, pieces = _Rows(ptr, neighbor, edge_id, None, None), -(-edge_id.shape[0] // PIECE)
 
     def start(rows: _Rows, count: int, shape: _Shape, warps: int, of_pieces: bool) -> None:
-        programs, registers = triton.cdiv(count * shape.heads, shape.pairs), launch.register_limit(shape.features > 0)
+        programs = triton.cdiv(count * shape.heads, shape.pairs)
+        registers = launch.register_limit(is_large=shape.features > 0 or shape.block >= 64)
         given = rows, count, inputs, *arguments, shape, of_pieces
         launch.launch(kernel, programs, query, *given, num_warps=warps, maxnreg=registers)
 
