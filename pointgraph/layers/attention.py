@@ -143,7 +143,7 @@ class Attention(nn.Module):
             scale=self.scale,
             dropout=fusion.weights_dropout(self.attn_drop),
             key_bias=context.tokens.key_bias,
-            edges=self._edge_terms(None if rotate else encoding, context, query.dtype),
+            edges=self._edge_terms(encoding if rotate is None else None, context, query.dtype),
             rotate=rotate,
             need_weights=need_weights,
         )

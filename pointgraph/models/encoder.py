@@ -129,5 +129,6 @@ class PointEncoder(nn.Module):
             points, cache = pool(x if widen is None else fusion.run_sequence(x, widen), pos, batch), Cache()
             pos, batch = points.pos, None if batch is None else points.batch  # Reading ids is a wait for the device.
             x = stage(points.x, pos, batch, cache)
-            levels.append(Level(points._replace(x=x), batch, cache))
+            points = Pooled(x, points.pos, points.batch, points.inverse)  # torch 2.11 miscompiles `_replace` here.
+            levels.append(Level(points, batch, cache))
         return levels
