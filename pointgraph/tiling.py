@@ -66,7 +66,7 @@ def squares(pos: Tensor, side: float, overlap: float = 0.0) -> Iterator[tuple[Te
         return
     cells = (pos / side).floor_()
     voxels = voxelize(cells, 1.0)
-    members = voxels.index.argsort(stable=True).split(voxels.index.bincount().tolist())
+    members = voxels.order.split(voxels.ptr.diff().tolist())
     rows_of = {tuple(cell): rows for cell, rows in zip(cells[voxels.first].long().tolist(), members, strict=True)}
     for cell, core in rows_of.items():
         centre, pieces = (pos.new_tensor(cell) + 0.5) * side, [core]
