@@ -1,15 +1,16 @@
 """Matrix products and transposes of small tiles, for use inside kernels."""
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from pointgraph.kernels.cpu.runtime.jit import helper, routine
-from pointgraph.kernels.cpu.runtime.simd import Lanes, load, store, transpose_square
+from pointgraph.kernels.cpu.runtime.simd import Lanes, multiply_rows, rows_in_registers, transpose_square
+from pointgraph.kernels.cpu.runtime.target import REGISTERS
 
-LANES = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-"""Eight accumulators of this many floats must fit in the registers."""
-_SQUARE = min(LANES, 16)
+LANES = REGISTERS.lanes
+"""The floats across a tile that `multiply` keeps in registers."""
+_SQUARE = REGISTERS.floats
+_TALL, _SHORT = 8, 4  # The most rows in a block of a product. Each row also takes an address register.
 
 
 @routine
@@ -38,28 +39,13 @@ def multiply(
 ) -> None:
     """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns.
 
-    `out` needs room for `rows` rounded up to 8: the spare ones repeat the last.
+    It is fastest with `LANES` of them. A row's sum does not depend on how many rows there are.
     """
-    last = np.uint64(rows - 1)
-    for row in range(np.uint64(0), np.uint64(rows), np.uint64(8)):
-        r1, r2, r3 = min(row + np.uint64(1), last), min(row + np.uint64(2), last), min(row + np.uint64(3), last)
-        r4, r5, r6 = min(row + np.uint64(4), last), min(row + np.uint64(5), last), min(row + np.uint64(6), last)
-        r7 = min(row + np.uint64(7), last)
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros
-        for step in range(np.uint64(depth)):
-            line = load(right, step, column, zeros)
-            s0, s1 = s0 + line * left[row, step], s1 + line * left[r1, step]
-            s2, s3 = s2 + line * left[r2, step], s3 + line * left[r3, step]
-            s4, s5 = s4 + line * left[r4, step], s5 + line * left[r5, step]
-            s6, s7 = s6 + line * left[r6, step], s7 + line * left[r7, step]
-        _put(out, row, column, s0, s1, add)
-        _put(out, row + np.uint64(2), column, s2, s3, add)
-        _put(out, row + np.uint64(4), column, s4, s5, add)
-        _put(out, row + np.uint64(6), column, s6, s7, add)
-
-
-@helper
-def _put(out: ndarray, row: np.uint64, column: int, first: Lanes, second: Lanes, add: bool) -> None:
-    below = row + np.uint64(1)
-    store(out, row, column, first + load(out, row, column, first) if add else first)
-    store(out, below, column, second + load(out, below, column, second) if add else second)
+    tall, short = rows_in_registers(zeros, _TALL), rows_in_registers(zeros, _SHORT)
+    row, stop = 0, np.int64(rows)
+    while stop - row > max(tall, 2 * short) or short < stop - row <= tall:
+        multiply_rows(zeros, left, row, stop, depth, right, column, out, add, tall)
+        row += tall
+    while row < stop:  # Short blocks finish any even number of rows without waste.
+        multiply_rows(zeros, left, row, stop, depth, right, column, out, add, short)
+        row += short

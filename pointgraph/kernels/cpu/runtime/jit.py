@@ -13,12 +13,11 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import binding
 from numba import types
 from numba.core.caching import FunctionCache
 
 from pointgraph.checks import warn_once
-from pointgraph.kernels.cpu.runtime import threads
+from pointgraph.kernels.cpu.runtime import target, threads
 from pointgraph.kernels.memory import in_memory
 
 # No flag may assume that values are finite: -inf is how masks shut pairs out, and NaN must stay visible.
@@ -27,8 +26,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wra
 # Numba notices edits only in a kernel's own file, so the cache key covers the whole folder.
 _BUILD = hashlib.sha1(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    + f"{binding.get_host_cpu_name()} {numba.config.CPU_NAME} {numba.config.BOUNDSCHECK}".encode()
-    + torch.backends.cpu.get_cpu_capability().encode()
+    + f"{target.DESCRIPTION} {numba.config.BOUNDSCHECK}".encode()
 ).hexdigest()
 
 DTYPES = torch.float32, torch.float64, torch.bfloat16

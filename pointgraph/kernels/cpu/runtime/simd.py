@@ -15,6 +15,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
+from pointgraph.kernels.cpu.runtime import target
+
 Lanes: TypeAlias = np.ndarray
 """A vector, in a kernel's annotations: its arithmetic reads like an array's."""
 
@@ -96,6 +98,10 @@ def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vecto
     return _pick(builder, single, [0] * wanted.size)
 
 
+def _multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return builder.fadd(builder.fmul(left, right, flags=_FUSE), addend, flags=_FUSE)
+
+
 def _compute_type(array: Any) -> Any:
     return types.float32 if array.dtype == types.uint16 else array.dtype
 
@@ -165,11 +171,11 @@ def store(array: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @primitive
-def transpose_square(source: Any, row: Any, column: Any, target: Any, size: Any) -> Any:
+def transpose_square(source: Any, row: Any, column: Any, result: Any, size: Any) -> Any:
     """Copy the square of `source` at (`row`, `column`), transposed, to (`column`, `row`). `size` is a power of two."""
     count = size.literal_value
     line, emit_load = load(source, row, column, size)
-    _, emit_store = store(target, column, row, line)
+    _, emit_store = store(result, column, row, line)
 
     def emit(context: Any, builder: Any, given: Any, row: Any, column: Any, out: Any, _: Any) -> Any:
         lines = [emit_load(context, builder, given, builder.add(row, row.type(i)), column, None) for i in range(count)]
@@ -181,6 +187,49 @@ def transpose_square(source: Any, row: Any, column: Any, target: Any, size: Any)
                 lines[i + span] = _shuffle(builder, *pair, [lane + span for lane in upper])
         for i, value in enumerate(lines):
             emit_store(context, builder, out, builder.add(column, column.type(i)), row, value)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@primitive
+def rows_in_registers(zeros: Any, most: Any) -> Any:
+    """The `count` for `multiply_rows`: as many vectors like `zeros` as it can sum at once, up to `most`."""
+    count = min(target.REGISTERS.product_rows(_padded(zeros.size) * zeros.dtype.bitwidth // 8), most.literal_value)
+    return types.literal(count), lambda *_: cgutils.intp_t(count)
+
+
+@primitive
+def multiply_rows(
+    zeros: Any, left: Any, first: Any, stop: Any, depth: Any, right: Any, column: Any, out: Any, add: Any, count: Any
+) -> Any:
+    """`out[rows] (+)= left[rows, :depth] @ right[:depth]` on one vector's columns, with all the sums in registers.
+
+    The rows are `count` from `first` on. Those from `stop` on stand for the last one before it.
+    """
+    emit_load, emit_old = (load(array, first, column, zeros)[1] for array in (right, out))
+    emit_store = store(out, first, column, zeros)[1]
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        start, factors, first, stop, steps, lines, column, result, adds, _ = values
+        view, last = context.make_array(left)(context, builder, factors), builder.sub(stop, stop.type(1))
+        rows = [builder.add(first, first.type(offset)) for offset in range(count.literal_value)]
+        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+        sums = [cgutils.alloca_once_value(builder, start) for _ in rows]
+        with cgutils.for_range(builder, builder.sext(steps, cgutils.intp_t)) as step:
+            line = emit_load(context, builder, lines, step.index, column, None)
+            for row, total in zip(rows, sums, strict=True):
+                address = cgutils.get_item_pointer(
+                    context, builder, left, view, [row, step.index], boundscheck=context.enable_boundscheck
+                )
+                factor = _as_vector(context, builder, builder.load(address), left.dtype, zeros)
+                builder.store(_multiply_add(builder, line, factor, builder.load(total)), total)
+        with builder.if_then(adds):  # Every row is read before any is written, because some may be the same.
+            for row, total in zip(rows, sums, strict=True):
+                old = emit_old(context, builder, result, row, column, None)
+                builder.store(builder.fadd(builder.load(total), old), total)
+        for row, total in zip(rows, sums, strict=True):
+            emit_store(context, builder, result, row, column, builder.load(total))
         return context.get_dummy_value()
 
     return types.none, emit
