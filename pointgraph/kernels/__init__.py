@@ -22,6 +22,7 @@ from pointgraph.kernels import cpu, cuda
 
 if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type checker holds calls to it.
     from pointgraph.kernels.cpu import (
+        convolution,
         edges,
         graph_attention,
         group_attention,
@@ -33,7 +34,7 @@ if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type 
     )
     from pointgraph.kernels.cuda import curves, segments, turns
 else:
-    curves, edges, neighbors, sampling = "curves", "edges", "neighbors", "sampling"
+    convolution, curves, edges, neighbors, sampling = "convolution", "curves", "edges", "neighbors", "sampling"
     graph_attention, group_attention, projection = "graph_attention", "group_attention", "projection"
     offsets, rotation, segments, turns = "offsets", "rotation", "segments", "turns"
 

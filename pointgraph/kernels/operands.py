@@ -212,6 +212,22 @@ class Segments(NamedTuple):
     averages: bool
 
 
+class Convolution(NamedTuple):
+    """`bias` plus, for each tap `t` whose `table[t]` is not -1, `x[table[t]] @ weight[:, t].T`. All have one type."""
+
+    x: Tensor
+    table: Tensor
+    """`(size ** 3, N)` int32. If row `j` is under tap `t` of `i`, then `i` is under tap `-1 - t` of `j`."""
+    weight: Tensor
+    """`(out, size ** 3, in)`."""
+    bias: Tensor | None
+    size: int
+
+    def allocate(self) -> list[Tensor | None]:
+        """The output."""
+        return [empty((self.x.shape[0], self.weight.shape[0]), self.x)]
+
+
 class Curve(NamedTuple):
     """A code is read off `table` in `steps` lookups, each of which takes `levels` bits of every axis's cell."""
 

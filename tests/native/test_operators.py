@@ -10,8 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pointgraph as pg
 from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.layers.convolution import VoxelConv
 from tests import cases
 from tests.reference import DIM, close, gradients, ragged, same_with_gradients
+from tests.voxels import occupied
 
 NAMES = sorted(name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("pointgraph::"))
 
@@ -38,6 +40,7 @@ def use_everything():
         cases.make(name, p=0.2)().sum().backward()
     x, pos, batch = ragged([9, 5], shuffle=True)
     pg.fps(pos, batch)
+    VoxelConv(DIM, 5)(x.requires_grad_(), *occupied([9, 5])).sum().backward()
     linear, mlp, affine = (
         pg.ops.projection.linear,
         pg.ops.projection.mlp,
