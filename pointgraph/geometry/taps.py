@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.checks import MAX_INDEX, check_count, check_dense_size, describe
-from pointgraph.clouds import Clouds
+from pointgraph.clouds import MAX_CLOUDS, Clouds
 from pointgraph.geometry.points import cloud_extremes
 from pointgraph.kernels.memory import empty
 from pointgraph.ops.define import index_operator
@@ -113,30 +113,28 @@ def _number_cells(cells: Tensor, clouds: Clouds, reach: int) -> tuple[Tensor, in
 
     Each axis ends in `reach` empty cells, so that no tap wraps around to another line or cloud.
     """
-    columns = [*cells.unbind(1)]
-    lows, extents = _bounds(columns, clouds, reach)
+    axes = torch.stack([clouds.batch, *cells.unbind(1)])
+    lows, extents = _bounds(axes, clouds, reach)
     if math.prod(extents) >= _MAX_KEY:
         local = cells - cloud_extremes(cells, clouds, "amin")
-        columns = [_close_gaps(column, reach) for column in local.unbind(1)]
-        lows, extents = _bounds(columns, clouds, reach)
+        axes = torch.stack([clouds.batch, *[_close_gaps(column, reach) for column in local.unbind(1)]])
+        lows, extents = _bounds(axes, clouds, reach)
     if math.prod(extents) >= _MAX_KEY:
         raise ValueError("`cells` span over 2**62 voxels, even without the empty slabs between them; use larger voxels")
-    keys = clouds.batch
-    for column, low, extent in zip(columns, lows, extents[:3], strict=True):
-        keys = (column - low).add_(keys, alpha=extent)
-    return keys, extents[1] * extents[2], extents[2]
+    keys = axes[0]
+    for axis in 1, 2, 3:
+        keys = axes[axis].sub_(lows[axis]).add_(keys, alpha=extents[axis])
+    return keys, extents[2] * extents[3], extents[3]
 
 
-def _bounds(columns: list[Tensor], clouds: Clouds, reach: int) -> tuple[list[int], list[int]]:
-    """Each axis's lowest cell; each axis's extent, and then the number of clouds. It takes one wait."""
-    ids = clouds.batch
-    extremes = torch.stack([extreme for column in (*columns, ids) for extreme in column.aminmax()]).tolist()
-    (*lows, lowest_id), (*highs, highest_id) = extremes[0::2], extremes[1::2]
-    if lowest_id < 0:
-        raise ValueError(f"`batch` must not be negative, got cloud id {lowest_id}")
+def _bounds(axes: Tensor, clouds: Clouds, reach: int) -> tuple[list[int], list[int]]:
+    """The lowest value and the extent of the cloud ids, x, y and z, read and checked in one wait."""
+    lows, highs = torch.stack([axes.amin(1), axes.amax(1)]).tolist()
+    if lows[0] < 0 or highs[0] >= MAX_CLOUDS:
+        clouds.check(may_wait=True)
     if min(lows) <= -_MAX_KEY or max(highs) >= _MAX_KEY:
         raise ValueError("`cells` must lie between -2**62 and 2**62; were they made from NaN or infinite coordinates?")
-    return lows, [*[high - low + 1 + reach for low, high in zip(lows, highs, strict=True)], highest_id + 1]
+    return lows, [highs[0] + 1, *[high - low + 1 + reach for low, high in zip(lows[1:], highs[1:], strict=True)]]
 
 
 def _close_gaps(column: Tensor, reach: int) -> Tensor:

@@ -9,8 +9,10 @@ from torch_geometric.data import Data
 
 import pointgraph as pg
 from pointgraph.functional import attention
+from pointgraph.layers.convolution import VoxelConv
 from tests import cases, reference
 from tests.reference import DIM, all_pairs, close, nearest, ragged, random_edges, same_with_gradients
+from tests.voxels import dense_convolution, occupied
 
 CLEAR = (ValueError, TypeError, IndexError)
 seeds, sizes = st.integers(0, 2**31), st.lists(st.integers(0, 40), max_size=4)
@@ -140,3 +142,26 @@ def test_sampling_and_pooling_with_one_damaged_argument(sizes, victim, damage, c
     if (pooled := attempt(lambda: pg.VoxelPool(0.5, "sum")(x, pos, batch))) is not None:
         close(pooled.x, torch.zeros(len(pooled.x), DIM).index_add(0, pooled.inverse, x))
         close(pooled.unpool(pooled.pos), pos if pos.dim() == 2 else pos[:, None])
+
+
+@given(sizes, st.integers(1, 140), st.integers(1, 140), st.sampled_from([1, 3, 5]), seeds)
+def test_convolution(sizes, inputs, outputs, size, seed):
+    torch.manual_seed(seed)
+    conv, (cells, batch) = VoxelConv(inputs, outputs, size), occupied([1, *sizes], side=4)
+    x = torch.randn(len(cells), inputs, requires_grad=True)
+    right = dense_convolution(x, cells, batch, conv.weight, conv.bias)
+    same_with_gradients(conv(x, cells, batch), right, [x, *conv.parameters()], tolerance=1e-4)
+
+
+@given(sizes, st.sampled_from(["x", "cells", "batch"]), damages, seeds)
+def test_a_convolution_with_one_damaged_argument(sizes, victim, damage, seed):
+    torch.manual_seed(seed)
+    conv, (cells, batch) = VoxelConv(4, 3), occupied([1, *sizes], side=4)
+    given = {"x": torch.randn(len(cells), 4), "cells": cells + 2, "batch": batch}
+    given[victim] = DAMAGE[damage](given[victim])
+    if (out := attempt(lambda: conv(**given))) is None:
+        return
+    if victim == "cells" and damage == "huge":  # No voxel has a neighbour.
+        given |= {"cells": cells * 2}
+    right = dense_convolution(*given.values(), conv.weight, conv.bias)
+    torch.testing.assert_close(out, right.float(), equal_nan=True, atol=1e-4, rtol=1e-4)

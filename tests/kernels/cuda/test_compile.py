@@ -14,6 +14,7 @@ import torch
 import pointgraph as pg
 from pointgraph import kernels
 from pointgraph.kernels.operands import Layout, Sampling, Search
+from pointgraph.layers.convolution import VoxelConv
 from pointgraph.layers.fusion import feed_forward
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
@@ -180,6 +181,27 @@ def test_search(built, capability, dims, k, points_ask):
     kernels.find(kernels.neighbors, points).search(request)
     assert names(built, "neighbors") == {"_make_leaves", "_make_branches", "_search", "_write_edges"}
     assert_lean(built, "neighbors")
+
+
+@pytest.mark.parametrize("capability", MOST_SHARED_BYTES, ids="sm_{}".format)
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "outputs", "size", "count"),
+    [
+        (torch.bfloat16, 256, 256, 3, 40_000),
+        (torch.bfloat16, 512, 512, 3, 99),
+        (torch.float16, 6, 32, 5, 99),
+        (torch.bfloat16, 54, 108, 3, 99),
+        (torch.float32, 128, 128, 3, 40_000),
+        (torch.float32, 1, 3, 1, 99),
+    ],
+    ids=str,
+)
+def test_convolution(built, capability, dtype, inputs, outputs, size, count):
+    conv, x = VoxelConv(inputs, outputs, size).to(dtype), torch.empty(count, inputs, dtype=dtype, requires_grad=True)
+    out = conv(x, torch.arange(3 * count).view(count, 3))
+    out.backward(out.detach())
+    assert names(built, "convolution") == {"_match_lines", "_convolve", "_sum_outer_products"}
+    assert_lean(built, "convolution")
 
 
 @each_gpu
