@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import pointgraph as pg
+from benchmarks import convolution
 from benchmarks.inputs import SCANS, cloud_ids, points
 from benchmarks.peers import Block, ConvAttention, MessageAttention, PaddedAttention, compiled
 from benchmarks.timing import Call, Contest, medians, with_backward
@@ -91,6 +92,14 @@ def _dense() -> Contest:
     return _autocast(Contest(partial(ours, x), {"torch.nn": partial(peer, x)}, (0.95, 0.95), inputs))
 
 
+def _convolution(width: int) -> Contest:
+    """At 0.3 m, tables included. The type is float16, since the peer's autocast knows no other."""
+    from spconv_triton import pytorch as spconv
+
+    ours, peer, inputs = convolution.calls(spconv, _survey(10**6), 0.3, width, width, dtype=torch.float16)
+    return Contest(ours, {"spconv-triton": peer}, (1, 1), inputs)
+
+
 CONTESTS: dict[str, Callable[[], Contest]] = {
     "`attention`, 1M points": lambda: _attention(_survey(10**6)),
     "block, 1M x 128": partial(_block, 10**6, 128, (4.7, 5.9)),
@@ -108,6 +117,8 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     },
     "dense encoder layer, (32, 512, 384)": _dense,
 }
+if find_spec("spconv_triton"):
+    CONTESTS |= {f"`VoxelConv`, 1M points, {width} channels": partial(_convolution, width) for width in (32, 256)}
 
 
 def _both_passes(call: Call, inputs: list[Tensor]) -> str:
