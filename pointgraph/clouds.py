@@ -85,9 +85,9 @@ class Clouds:
 
     def copy_to(self, device: torch.device) -> "Clouds":
         """A copy that later changes to the caller's `batch` cannot reach."""
-        clouds = Clouds(None, self.num_rows, device, self._stated_count, self.name)
+        clouds = Clouds(None, self.num_rows, device, name=self.name)
         clouds.shape, clouds.is_single, clouds._count = self.shape, self.is_single, self._count
-        clouds._summary = self._summary
+        clouds._stated_count, clouds._summary = self._stated_count, self._summary
         if self._layout is not None and self._batch is not None:  # Nothing changes these in place.
             clouds._layout = Layout(
                 self._layout.ptr.to(device), None if self._layout.order is None else self._layout.order.to(device)
@@ -105,6 +105,11 @@ class Clouds:
         if self._batch is None or ((may_wait or self._batch.is_cpu) and has_values(self._batch)):
             return self.count
         return self._stated_count if self._count is None else self._count
+
+    @property
+    def knows_count(self) -> bool:
+        """Whether the input's form fixes `count`, so that no empty cloud can follow the last id."""
+        return self.shape is not None or self._stated_count is not None
 
     def count_on_device(self) -> Tensor:
         """`count` as a scalar tensor."""

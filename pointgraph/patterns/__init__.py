@@ -3,6 +3,7 @@
 from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.dense import attention_mask
 from pointgraph.patterns.graph import Graph
+from pointgraph.patterns.groups import Groups
 from pointgraph.patterns.neighborhoods import KNN, Global, Neighborhood, Radius, Window
 
-__all__ = ["KNN", "Global", "Graph", "Neighborhood", "Pattern", "Radius", "Window", "attention_mask"]
+__all__ = ["KNN", "Global", "Graph", "Groups", "Neighborhood", "Pattern", "Radius", "Window", "attention_mask"]

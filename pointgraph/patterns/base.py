@@ -1,6 +1,7 @@
 """What every prepared pattern has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -23,6 +24,14 @@ class Pattern(ABC):
     @abstractmethod
     def to(self, device: torch.device | str) -> Self:
         """The same pattern on another device."""
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Tensor]:
+        """A pattern among one set of points, as the inputs of an exported program."""
+
+    @abstractmethod
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Pattern":
+        """During export: a pattern of this kind, from the `tensors` of any other."""
 
     @abstractmethod
     def _stays_within(self, query_batch: Tensor, key_batch: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Sorting groups of uneven size into padded batches that waste little."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pointgraph.clouds import Clouds
+from pointgraph.patterns.base import Pattern
 
 _CLASSES_PER_OCTAVE = 4  # Sizes in one batch differ by at most 19%...
 _SIZE_SLACK = 16  # ...of the size plus this, since a call costs more than padding tiny groups.
@@ -63,3 +65,38 @@ def plan_buckets(queries: Clouds, keys: Clouds) -> Buckets:
     slots = nothing.new_full((queries.num_rows,), len(all_query_rows))
     slots[all_query_rows[real_slots]] = real_slots
     return Buckets(buckets, all_query_rows, torch.cat(key_rows), slots, (queries.longest, keys.longest))
+
+
+def pad_groups(queries: Clouds, keys: Clouds) -> dict[str, Tensor]:
+    """All groups that have queries, as one batch. Each of them has keys too."""
+    is_used = queries.sizes > 0
+    groups, length = is_used.nonzero()[:, 0], queries.longest
+    query_rows, query_padding = _pad(queries, groups, length)
+    key_rows, key_padding = _pad(keys, groups, keys.longest)
+    return {
+        "query_rows": query_rows.view_as(query_padding),
+        "key_rows": key_rows.view_as(key_padding),
+        "key_padding": key_padding,
+        "slots": (is_used.cumsum(0) - 1)[queries.batch] * length + queries.ranks,
+    }
+
+
+class PaddedGroups(Pattern):
+    """Groups as `pad_groups` gives them, which standard operators can serve."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        clouds = Clouds(batch := tensors["batch"], batch.shape[0], batch.device)
+        super().__init__(clouds, clouds)
+        self._tensors = dict(tensors)
+
+    def to(self, device: torch.device | str) -> "PaddedGroups":
+        return PaddedGroups({name: tensor.to(device) for name, tensor in self._tensors.items()})
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._tensors
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "PaddedGroups":
+        return PaddedGroups(tensors)
+
+    def _stays_within(self, query_batch: Tensor, key_batch: Tensor) -> Tensor:
+        return (query_batch[self._tensors["query_rows"][:, :1]] == key_batch[self._tensors["key_rows"]]).all()

@@ -1,9 +1,11 @@
 """A prepared graph."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, check_device
+from pointgraph.checks import check_count, check_device, check_length
 from pointgraph.clouds import Clouds
 from pointgraph.kernels import Adjacency
 from pointgraph.modes import has_values, is_exporting
@@ -22,16 +24,22 @@ class Graph(Pattern):
         edge_index: `(2, E)` integers, in any order.
         num_nodes: Number of points, or `(sources, targets)` for a bipartite graph.
         batch: Cloud ids, or `(source ids, target ids)`. An edge between two clouds is an error.
+        cutoff: Fade each edge's weight to zero as its length reaches this, as `Radius(smooth=True)` does. Layers then
+            need `pos`.
 
     Example:
         >>> Graph(torch.tensor([[0, 1, 2], [1, 1, 2]]), num_nodes=3)
         Graph(sources=3, targets=3, edges=3)
     """
 
+    cutoff: float | None = None
     _most_sources: int | None = None
     """A bound on the edges into one target, if one is known."""
 
-    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], batch: Ids = None) -> None:
+    def __init__(
+        self, edge_index: Tensor, num_nodes: int | tuple[int, int], batch: Ids = None, *, cutoff: float | None = None
+    ) -> None:
+        self.cutoff = None if cutoff is None else check_length("cutoff", cutoff)
         edge_index = read_edge_index("edge_index", edge_index)
         self._prepare(edge_index, *_read_clouds(num_nodes, batch, edge_index.device), searched_cap=None)
         if self._by_target is not None and not edge_index.is_cpu and has_values(edge_index) and self.num_edges:
@@ -67,7 +75,16 @@ class Graph(Pattern):
     def to(self, device: torch.device | str) -> "Graph":
         sources, targets = copy_pair(self.key_clouds, self.query_clouds, device)
         graph = graph_between(self._edges.to(device), targets, sources)
-        graph._most_sources = self._most_sources
+        graph.cutoff, graph._most_sources = self.cutoff, self._most_sources
+        return graph
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"edge_index": self.edge_index, "batch": self.query_clouds.batch.clone()}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Graph":
+        clouds = Clouds(batch := tensors["batch"], batch.shape[0], batch.device)
+        graph = graph_between(tensors["edge_index"], clouds, clouds)
+        graph.cutoff = self.cutoff
         return graph
 
     def _transpose(self) -> Adjacency:

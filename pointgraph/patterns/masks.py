@@ -9,7 +9,7 @@ from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.dense import read_dense_mask
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
-from pointgraph.patterns.groups import Groups
+from pointgraph.patterns.groups import groups_between
 from pointgraph.patterns.neighborhoods import Neighborhood
 
 Mask = Tensor | Pattern | None
@@ -30,10 +30,10 @@ def read_mask(
         mask.check_fits(name, queries, keys)
         return mask
     if mask is None:
-        return Groups(queries, keys)
+        return groups_between(queries, keys)
     if not isinstance(mask, Tensor):
         fix = "; call it on the points first, as in `KNN(16)(pos, batch)`" if isinstance(mask, Neighborhood) else ""
         raise TypeError(f"`{name}` must be a tensor or a prepared pattern, got {describe(mask)}{fix}")
     if is_dense_mask(mask):
-        return Groups(queries, keys, read_dense_mask(name, mask, queries, keys, heads, stacked_heads))
+        return groups_between(queries, keys, read_dense_mask(name, mask, queries, keys, heads, stacked_heads))
     return graph_between(read_edge_index(name, mask), queries, keys)

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from pointgraph import settings
+from pointgraph.clouds import Clouds
 from pointgraph.modes import autocast_dtype
 from pointgraph.ops.attention import fused_graph, fused_groups, padded, scatter, varlen
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns import Graph
+from pointgraph.patterns.buckets import PaddedGroups
 from pointgraph.patterns.dense import pair_places
-from pointgraph.patterns.groups import Groups
+from pointgraph.patterns.groups import Groups, groups_between
+from pointgraph.tokens import as_additive
 
 _BY_NAME = {"padded": (padded,), "fused": (varlen, fused_groups, fused_graph), "scatter": (scatter,)}
 _FOR_GRAPHS = (fused_graph, scatter)
@@ -45,6 +48,10 @@ def attend(request: Request) -> Result:
         by_edge = request.key_bias.to(request.precise_dtype)[pattern.edge_index[0], None]
         bias = by_edge.expand(-1, request.query.shape[1]) if request.bias is None else request.bias + by_edge
         request = request._replace(bias=bias, key_bias=None)
+    if isinstance(pattern, PaddedGroups):
+        return _attend_in_one_batch(request, pattern.tensors())
+    if isinstance(pattern, Groups) and pattern.key_rows is not None:
+        return attend(_with_keys_at(request, pattern.key_rows, groups_between(pattern.queries, pattern.keys)))
     if isinstance(pattern, Groups) and pattern.mask is not None and pattern.mask.shape[3] == 1:
         return _mask_queries(request, pattern, pattern.mask)
     for backend in _BY_NAME[forced] if forced else _candidates(request):
@@ -63,10 +70,26 @@ def _candidates(request: Request) -> tuple[ModuleType, ...]:
     return (padded,) if suits_torch else _FOR_GROUPS
 
 
+def _with_keys_at(request: Request, rows: Tensor, groups: Groups) -> Request:
+    key, value = request.key.index_select(0, rows), request.value.index_select(0, rows)
+    key_bias = None if request.key_bias is None else request.key_bias.index_select(0, rows)
+    return request._replace(key=key, value=value, key_bias=key_bias, pattern=groups)
+
+
+def _attend_in_one_batch(request: Request, tables: dict[str, Tensor]) -> Result:
+    query_rows, key_rows = tables["query_rows"], tables["key_rows"]
+    queries, keys = (Clouds.uniform(rows.shape[0], rows.shape[1], rows.device) for rows in (query_rows, key_rows))
+    request = _with_keys_at(request, key_rows.flatten(), groups_between(queries, keys))
+    padding = as_additive(tables["key_padding"].flatten())
+    key_bias = padding if request.key_bias is None else padding + request.key_bias
+    out = attend(request._replace(query=request.query.index_select(0, query_rows.flatten()), key_bias=key_bias)).out
+    return Result(out.index_select(0, tables["slots"]))
+
+
 def _mask_queries(request: Request, groups: Groups, mask: Tensor) -> Result:
     """A mask that is the same for all keys can only shut queries out, so no back end has to write it out."""
     queries = groups.queries
-    out, _, weights = attend(request._replace(pattern=Groups(queries, groups.keys)))
+    out, _, weights = attend(request._replace(pattern=groups_between(queries, groups.keys)))
     shut = mask == -torch.inf
     factors = mask.masked_fill(shut, 0) * 0 + 1  # Ones that carry the mask's NaN, and its gradient of zero.
     if weights is not None:

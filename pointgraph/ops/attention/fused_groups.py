@@ -12,7 +12,7 @@ from pointgraph.modes import has_values, is_exporting
 from pointgraph.ops.attention import padded
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.ops.define import Operation
-from pointgraph.patterns.groups import Groups
+from pointgraph.patterns.groups import Groups, groups_between
 
 
 def _in_layout(rows: Tensor, clouds: Clouds) -> Tensor:
@@ -25,7 +25,7 @@ def _plain(operands: GroupAttention) -> Results:
     query, key, value, key_bias, mask = operands[:5]
     queries = Clouds.from_layout(Layout(operands.query_ptr, operands.query_order), query.shape[0])
     keys = Clouds.from_layout(Layout(operands.key_ptr, operands.key_order), key.shape[0])
-    request = Request(query, key, value, Groups(queries, keys, mask), operands.scale, key_bias=key_bias)
+    request = Request(query, key, value, groups_between(queries, keys, mask), operands.scale, key_bias=key_bias)
     if operands.query_seeds is None or operands.key_seeds is None:
         with sdpa_kernel(SDPBackend.MATH):
             return [padded.attend(request).out]
@@ -64,6 +64,8 @@ def run(request: Request) -> Result | str:
     query, key, value = (request if request.query.dtype in kernel.DTYPES else request.widened())[:3]
     queries = groups.queries.layout
     keys = queries if groups.keys is groups.queries else groups.keys.layout
+    if keys is not queries and not has_values(query):  # An exported program has no other check of the clouds.
+        torch._check(keys.ptr.shape[0] == queries.ptr.shape[0])
     operands = GroupAttention(
         query,
         key,

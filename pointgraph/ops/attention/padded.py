@@ -13,7 +13,7 @@ from pointgraph.ops.attention.scatter import segment_softmax
 from pointgraph.patterns import Graph
 from pointgraph.patterns.buckets import Bucket
 from pointgraph.patterns.dense import pair_places
-from pointgraph.patterns.groups import Groups
+from pointgraph.patterns.groups import Groups, groups_between
 
 MAX_BATCH_ROWS = 65_535
 """CUDA's fused attention kernels launch one grid row for each sample."""
@@ -140,7 +140,7 @@ def _attend_graph(request: Request, graph: Graph) -> Result:
     """The graph becomes a mask. A pair's entry is the log-sum-exp of its edges' biases."""
     count = max(graph.query_clouds.count, graph.key_clouds.count)
     queries, keys = graph.query_clouds.with_count(count), graph.key_clouds.with_count(count)
-    _check_size("the graph as a dense mask", request, Groups(queries, keys))
+    _check_size("the graph as a dense mask", request, groups_between(queries, keys))
     cloud, row, column = pair_places(graph.edge_index, queries, keys)
     rows, columns = queries.longest, keys.longest
     bias = request.bias
@@ -148,5 +148,5 @@ def _attend_graph(request: Request, graph: Graph) -> Result:
         bias = request.query.new_zeros((graph.num_edges, 1), dtype=request.precise_dtype)
     shares, mask = segment_softmax(bias, (cloud * rows + row) * columns + column, count * rows * columns)
     mask = mask.view(count, rows, columns, bias.shape[1]).permute(0, 3, 1, 2)
-    out, _, weights = attend(request._replace(pattern=Groups(queries, keys, mask), bias=None))
+    out, _, weights = attend(request._replace(pattern=groups_between(queries, keys, mask), bias=None))
     return Result(out, None, None if weights is None else weights[cloud, :, row, column] * shares)

@@ -8,7 +8,7 @@ from pointgraph.clouds import Clouds
 from pointgraph.functional import attention
 from pointgraph.ops.attention.dispatch import attend
 from pointgraph.ops.attention.request import Request
-from pointgraph.patterns.groups import Groups
+from pointgraph.patterns.groups import groups_between
 from tests import reference
 from tests.reference import all_pairs, close, gradients, ragged, same_with_gradients
 
@@ -53,7 +53,9 @@ def test_masks_and_padding_between_two_sets_of_clouds(shape):
     mask, key_bias = (
         torch.randn(size).masked_fill(torch.rand(size) < 0.3, -math.inf).requires_grad_() for size in (shape, (78,))
     )
-    out = attend(Request(*tensors, Groups(clouds(batch, 4), clouds(key_batch, 4), mask), 0.3, key_bias=key_bias)).out
+    out = attend(
+        Request(*tensors, groups_between(clouds(batch, 4), clouds(key_batch, 4), mask), 0.3, key_bias=key_bias)
+    ).out
     source, target = edge_index = all_pairs(key_batch, batch)
     ranks, key_ranks = ((ids[:, None] == ids).tril().sum(1) - 1 for ids in (batch, key_batch))
     bias = mask.expand(4, 2, 70, 66)[batch[target], :, ranks[target], key_ranks[source]] + key_bias[source, None]
