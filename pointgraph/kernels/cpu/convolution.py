@@ -56,7 +56,7 @@ def _list_pairs(taps: ndarray, first: int, stop: int, sources: ndarray, targets:
     for target in range(np.uint64(first), np.uint64(stop)):
         sources[count], targets[count] = taps[target], target
         count += np.uint64(taps[target] >= 0)
-    return np.int64(count)
+    return int(np.int64(count))
 
 
 @helper
