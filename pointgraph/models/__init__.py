@@ -1,6 +1,7 @@
 """Backbones made of layers."""
 
 from pointgraph.models.encoder import PointEncoder
+from pointgraph.models.hierarchy import Hierarchy, to_onnx
 from pointgraph.models.unet import PointUNet
 
-__all__ = ["PointEncoder", "PointUNet"]
+__all__ = ["Hierarchy", "PointEncoder", "PointUNet", "to_onnx"]
