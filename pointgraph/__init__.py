@@ -6,6 +6,10 @@ from pointgraph.geometry import curve_order, fps, knn, knn_graph, knn_interpolat
 from pointgraph.kernels import disable_kernels
 from pointgraph.layers import (
     Attention,
+    CrossAttention,
+    CrossAttentionBlock,
+    DistanceEncoding,
+    EdgeEncoding,
     FourierEmbedding,
     PatchEmbedding,
     RelativeEncoding,
@@ -18,17 +22,24 @@ from pointgraph.layers import (
     TransformerEncoderLayer,
     VoxelPool,
 )
-from pointgraph.models import PointEncoder, PointUNet
-from pointgraph.patterns import KNN, Global, Graph, Pattern, Radius, Window, attention_mask
+from pointgraph.models import Hierarchy, PointEncoder, PointUNet, to_onnx
+from pointgraph.patterns import KNN, Global, Graph, Groups, Neighborhood, Pattern, Radius, Window, attention_mask
 
 __version__ = "0.1.0"
 
 __all__ = [
     "KNN",
     "Attention",
+    "CrossAttention",
+    "CrossAttentionBlock",
+    "DistanceEncoding",
+    "EdgeEncoding",
     "FourierEmbedding",
     "Global",
     "Graph",
+    "Groups",
+    "Hierarchy",
+    "Neighborhood",
     "PatchEmbedding",
     "Pattern",
     "PointEncoder",
@@ -58,5 +69,6 @@ __all__ = [
     "radius_graph",
     "terrain",
     "tiling",
+    "to_onnx",
     "transforms",
 ]

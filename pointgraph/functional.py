@@ -6,8 +6,7 @@ from pointgraph.checks import check_device, check_float_tensor, check_probabilit
 from pointgraph.clouds import Clouds
 from pointgraph.modes import autocast_dtype
 from pointgraph.ops.attention.dispatch import attend, attention_backend
-from pointgraph.ops.attention.request import Request
-from pointgraph.patterns import Graph
+from pointgraph.ops.attention.request import Request, check_cutoff, read_bias
 from pointgraph.patterns.masks import Mask, read_mask
 
 __all__ = ["attention", "attention_backend"]
@@ -45,10 +44,11 @@ def attention(
     query, key, value = _read_heads(query, key, value)
     queries, keys = Clouds(None, query.shape[0], query.device), Clouds(None, key.shape[0], query.device)
     prepared = read_mask("pattern", pattern, queries, keys, query.shape[1])
+    check_cutoff(prepared)
     scale = query.shape[2] ** -0.5 if scale is None else check_scale("scale", scale)
     request = Request(query, key, value, prepared, scale, check_probability("dropout_p", dropout_p))
     if bias is not None:
-        request = request._replace(bias=_read_bias(bias, request))
+        request = request._replace(bias=read_bias(bias, request))
     return attend(request).out
 
 
@@ -65,14 +65,3 @@ def _read_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"`query`, `key` and `value` must share a dtype, got {query.dtype}, {key.dtype}, {value.dtype}")
     return query, key, value
-
-
-def _read_bias(bias: Tensor, request: Request) -> Tensor:
-    if not isinstance(request.pattern, Graph):
-        raise ValueError("`bias` is per edge, so `pattern` must be a graph; for whole clouds, pass a float mask")
-    check_device("bias", check_float_tensor("bias", bias), request.query.device)
-    shape = request.pattern.num_edges, request.query.shape[1]
-    columns = bias[:, None] if bias.dim() == 1 else bias
-    if columns.dim() != 2 or columns.shape[0] != shape[0] or columns.shape[1] not in (1, shape[1]):
-        raise ValueError(f"`bias` must have shape (edges, heads) = {shape}, got {tuple(bias.shape)}")
-    return columns.to(request.precise_dtype).expand(shape)

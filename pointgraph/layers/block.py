@@ -3,25 +3,25 @@
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
-from torch_geometric.nn import MLP
 
-from pointgraph.checks import check_count, check_length, check_probability
+from pointgraph.checks import check_probability
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Attention
+from pointgraph.layers.branches import Branches
 from pointgraph.layers.calls import Call, call_layer, for_called_attention
 from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context, sort_masks
 from pointgraph.layers.message_passing import ConvSignature, read_signature, run_conv
-from pointgraph.layers.norms import drop_clouds, row_norm
+from pointgraph.layers.norms import row_norm
 from pointgraph.layers.positions import Encoding
-from pointgraph.layers.resolvers import Options, Spec, inner_module, make_activation, make_norm, reset
+from pointgraph.layers.resolvers import Options, Spec, inner_module, make_norm
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.ops.projection import Residual
+from pointgraph.ops.projection import NO_RESIDUAL
 from pointgraph.patterns import Neighborhood, Pattern
 from pointgraph.patterns.masks import Mask
 from pointgraph.tokens import Input, Points, attribute, read_tokens
 
 
-class TransformerBlock(nn.Module):
+class TransformerBlock(Branches):
     """A pre-norm block: `x += attn(norm1(x))`, then `x += mlp(norm2(x))`.
 
     Args:
@@ -42,6 +42,9 @@ class TransformerBlock(nn.Module):
         edge_dim: As in `Attention`.
         conv: A `MessagePassing` layer, used uncopied: `x += conv(norm0(x), ...)` comes first. It runs on
             `edge_index`, or else on the neighbourhood's graph, with `pos` and `edge_attr` if it takes them.
+        qk_norm: As in `Attention`.
+        layer_scale: If given, the attention's and the MLP's branches get learned scales that start at this.
+        gated: Gate the MLP's hidden units: SwiGLU with `act="silu"`. Its first linear is then twice as wide.
 
     Shape:
         `(B, N, dim)`, `(N, dim)` or `Data`, returned in the same form.
@@ -74,20 +77,29 @@ class TransformerBlock(nn.Module):
         pos_encoding: str | Encoding | None = None,
         edge_dim: int | None = None,
         conv: nn.Module | None = None,
+        qk_norm: bool = False,
+        layer_scale: float | None = None,
+        gated: bool = False,
     ) -> None:
-        super().__init__()
-        hidden = check_count("dim * mlp_ratio", int(check_count("dim", dim) * check_length("mlp_ratio", mlp_ratio)))
-        dropout, self.drop_path = check_probability("dropout", dropout), check_probability("drop_path", drop_path)
-        self.dim = dim
+        super().__init__(dim, drop_path)
         self.norm0 = None if conv is None else make_norm(norm, dim, norm_kwargs)
         self.conv = conv
         self.norm1 = make_norm(norm, dim, norm_kwargs)
-        options = qkv_bias, qk_scale, attn_dropout, dropout
         self.attn = Attention(
-            dim, num_heads, *options, neighborhood=neighborhood, pos_encoding=pos_encoding, edge_dim=edge_dim
+            dim,
+            num_heads,
+            qkv_bias,
+            qk_scale,
+            attn_dropout,
+            check_probability("dropout", dropout),
+            neighborhood=neighborhood,
+            pos_encoding=pos_encoding,
+            edge_dim=edge_dim,
+            qk_norm=qk_norm,
         )
         self.norm2 = make_norm(norm, dim, norm_kwargs)
-        self.mlp = MLP([dim, hidden, dim], act=make_activation(act, act_kwargs), norm=None, dropout=dropout)
+        self._add_mlp(mlp_ratio, gated, dropout, act, act_kwargs)
+        self._add_scales(layer_scale)
 
     def forward(
         self,
@@ -99,33 +111,37 @@ class TransformerBlock(nn.Module):
         edge_attr: Tensor | None = None,
         pos: Tensor | None = None,
         key_padding_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        edge_shift: Tensor | None = None,
         return_attention_weights: bool = False,
         _cache: Cache | None = None,
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the block. The arguments and the result are those of `Attention`. Only stacks pass `_cache`."""
-        arguments, is_stock = Arguments(mask, edge_index, edge_attr, pos), fusion.is_stock(self.attn, Attention)
+        arguments = Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift)
+        is_stock, scale = fusion.is_stock(self.attn, Attention), self.ls1
         context = self._read(x, batch, key_padding_mask, arguments, is_stock, _cache or Cache())
         tokens = context.tokens
         rows = tokens.rows(x)
 
         if self.conv is not None and self._conv_signature is not None and self.norm0 is not None:
             message = run_conv(self.conv, self._conv_signature, row_norm(self.norm0, tokens)(rows), context)
-            rows = self._residual(rows, context).add(message)
+            rows = self._residual(rows, tokens).add(message)
 
         # x += attn(norm1(x))
-        norm, residual = row_norm(self.norm1, tokens), self._residual(rows, context)
+        norm, residual = row_norm(self.norm1, tokens), self._residual(rows, tokens)
+        fused = residual if is_stock and scale is None else NO_RESIDUAL
         if is_stock:
-            rows, weights = self.attn.attend(rows, context, return_attention_weights, norm, residual)
+            rows, weights = self.attn.attend(rows, context, return_attention_weights, norm, fused)
         else:
             given = for_called_attention(x, arguments, self._needs(), context, return_attention_weights)
             keywords = {"batch": attribute(x, "batch", batch), "key_padding_mask": key_padding_mask, **given._asdict()}
             out, weights = call_layer(self.attn, tokens.restore(norm(rows), rows), keywords, return_attention_weights)
-            rows = residual.add(tokens.rows(out))
+            rows = tokens.rows(out)
+        if fused is not residual:
+            rows = residual.add(rows if scale is None else scale(rows))
 
         # x += mlp(norm2(x))
-        rows = fusion.feed_forward(
-            rows, self.mlp, norm=row_norm(self.norm2, tokens), residual=self._residual(rows, context)
-        )
+        rows = self._feed_forward(rows, self.norm2, tokens)
         return (tokens.restore(rows, x), weights) if return_attention_weights else tokens.restore(rows, x)
 
     if TYPE_CHECKING:
@@ -146,13 +162,6 @@ class TransformerBlock(nn.Module):
     @neighborhood.setter
     def neighborhood(self, neighborhood: Neighborhood | None) -> None:
         (inner_module(self.attn, Attention) or self.attn).neighborhood = neighborhood
-
-    def reset_parameters(self) -> None:
-        """Initialise the block afresh, its `conv` included."""
-        reset(*self.children(), getattr(self.mlp, "act", None))
-
-    def _residual(self, rows: Tensor, context: Context) -> Residual:
-        return Residual(rows, drop_clouds(self.drop_path, context.tokens) if self.training else None)
 
     def _needs(self) -> Needs:
         attn, conv = inner_module(self.attn, Attention), self._conv_signature
@@ -181,6 +190,3 @@ class TransformerBlock(nn.Module):
             return read_context(None, tokens, Arguments(mask if isinstance(mask, Pattern) else None), Needs(1))
 
         return cache.get((needs, is_stock), read)
-
-    def extra_repr(self) -> str:
-        return f"drop_path={self.drop_path}" if self.drop_path else ""

@@ -31,7 +31,7 @@ def for_called_attention(
     x: Points, arguments: Arguments, needs: Needs, context: Context, need_weights: bool
 ) -> Arguments:
     """A block's arguments, with those that came as attributes and without those that only `conv` takes."""
-    mask, edge_index, edge_attr, pos = arguments
+    mask, edge_index, edge_attr, pos, bias, edge_shift = arguments
     prepared_or_dense = sort_masks(mask, edge_index, "mask")[0]
     if prepared_or_dense is None and needs.neighborhood is None:
         edge_index = edge_index if mask is not None else attribute(x, "edge_index", edge_index)
@@ -42,7 +42,7 @@ def for_called_attention(
         # Ids alone could not tell of empty clouds at the end.
         mask = read_mask("mask", mask, context.tokens.clouds, context.tokens.clouds, needs.heads)
     edge_attr = context.edge_attr if needs.has_conv or needs.edge_dim is not None else edge_attr
-    return Arguments(mask, edge_index, edge_attr, attribute(x, "pos", pos))
+    return Arguments(mask, edge_index, edge_attr, attribute(x, "pos", pos), bias, edge_shift)
 
 
 class DecoderKeywords(TypedDict, total=False):
@@ -62,6 +62,8 @@ class _Keywords(DecoderKeywords, total=False):
     src_mask: Mask
     edge_index: Mask
     edge_attr: Tensor | None
+    bias: Tensor | None
+    edge_shift: Tensor | None
     batch: Tensor | None
     key_padding_mask: Tensor | None
     src_key_padding_mask: Tensor | None

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from pointgraph.checks import check_device, check_float_tensor, describe, require
+from pointgraph.pairs import Pair, match_clouds
 from pointgraph.patterns import Graph, Neighborhood, Pattern
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
@@ -24,6 +25,8 @@ class Arguments(NamedTuple):
     edge_index: Mask = None
     edge_attr: Tensor | None = None
     pos: Tensor | None = None
+    bias: Tensor | None = None
+    edge_shift: Tensor | None = None
 
 
 class Needs(NamedTuple):
@@ -69,20 +72,22 @@ class Context:
     conv_edge_attr: Tensor | None = None
     encodings: Cache | None = None
     """What position encodings derived from `pos` and the pattern, for the stack's other layers."""
+    bias: Tensor | None = None
+    edge_shift: Tensor | None = None
+    sources: Tokens | None = None
+    """The keys' tokens, if they are other than the queries'."""
+    source_pos: Tensor | None = None
+
+    @property
+    def keys(self) -> Tokens:
+        """The keys' tokens."""
+        return self.sources or self.tokens
 
 
 def read_context(x: object, tokens: Tokens, arguments: Arguments, needs: Needs) -> Context:
     """A prepared pattern decides; otherwise the neighbourhood, the mask, `data.edge_index` or the whole cloud."""
     heads, neighborhood, edge_dim, has_conv, conv_takes_edge_attr, mask_name = needs
-    (mask, edge_index), edge_attr = sort_masks(arguments.mask, arguments.edge_index, mask_name), arguments.edge_attr
-    if edge_index is not None and not has_conv and (mask is not None or neighborhood is not None):
-        rival = f"`{mask_name}`" if mask is not None else f"the neighborhood {neighborhood}"
-        raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` to use the graph; drop one")
-    if is_dense_mask(mask) and is_local(neighborhood):
-        raise ValueError(f"a float or bool `{mask_name}` cannot be combined with the neighborhood {neighborhood}")
-    if edge_attr is not None and edge_dim is None and not conv_takes_edge_attr:
-        raise ValueError("got `edge_attr`, but neither `edge_dim` nor a `conv` that takes it is set")
-
+    (mask, edge_index), edge_attr = _check_arguments(arguments, needs), arguments.edge_attr
     pos, edges = attribute(x, "pos", arguments.pos), attribute(x, "edge_index", edge_index)
     follows_edges = mask is None and neighborhood is None and edges is not None
     pattern: Pattern
@@ -97,6 +102,7 @@ def read_context(x: object, tokens: Tokens, arguments: Arguments, needs: Needs) 
         if tokens.clouds.is_single and not pattern.query_clouds.is_single:  # A prepared pattern knows the clouds.
             tokens = replace(tokens, clouds=pattern.query_clouds)
     context = Context(tokens, pattern, pos, is_searched)
+    _add_edge_values(context, arguments)
     if not has_conv and edge_dim is None:
         return context
 
@@ -115,6 +121,61 @@ def read_context(x: object, tokens: Tokens, arguments: Arguments, needs: Needs) 
         if conv_takes_edge_attr and edge_attr is not None:
             context.conv_edge_attr = _features_of(context.conv_graph, edge_attr, owner)
     return context
+
+
+def read_cross_context(
+    sources: Tokens, targets: Tokens, pos: Pair[Tensor | None], arguments: Arguments, needs: Needs
+) -> Context:
+    """A prepared pattern decides; otherwise the neighbourhood, the mask or the whole cloud."""
+    mask, edge_index = _check_arguments(arguments, needs)
+    if mask is None and edge_index is not None:
+        _check_ids_given(sources, targets)
+    elif not isinstance(mask, Pattern):
+        sources, targets = match_clouds(sources, targets)
+    is_searched = mask is None and is_local(needs.neighborhood)
+    if is_searched and needs.neighborhood is not None:
+        pattern = needs.neighborhood.prepare_between(sources, targets, *pos)
+    else:
+        pattern = read_mask("mask", edge_index if mask is None else mask, targets.clouds, sources.clouds, needs.heads)
+    if sources.clouds.is_single and targets.clouds.is_single:  # A prepared pattern knows the clouds.
+        sources, targets = replace(sources, clouds=pattern.key_clouds), replace(targets, clouds=pattern.query_clouds)
+    context = Context(targets, pattern, pos[1], is_searched, sources=sources, source_pos=pos[0])
+    _add_edge_values(context, arguments)
+    if needs.edge_dim is not None:
+        graph = pattern if isinstance(pattern, Graph) else None
+        context.edge_attr = _attention_features(arguments.edge_attr, graph, graph, needs.edge_dim)
+    return context
+
+
+def _check_ids_given(sources: Tokens, targets: Tokens) -> None:
+    """A graph needs no count of the clouds, which would break a compiled graph. Still, one side may lack its ids."""
+    if sources.clouds.is_single != targets.clouds.is_single:
+        match_clouds(sources, targets)
+
+
+def _check_arguments(arguments: Arguments, needs: Needs) -> tuple[Mask, Mask]:
+    """`sort_masks`, once the arguments are known to suit the layer and each other."""
+    mask_name, neighborhood = needs.mask_name, needs.neighborhood
+    mask, edge_index = sort_masks(arguments.mask, arguments.edge_index, mask_name)
+    if edge_index is not None and not needs.has_conv and (mask is not None or neighborhood is not None):
+        rival = f"`{mask_name}`" if mask is not None else f"the neighborhood {neighborhood}"
+        raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` to use the graph; drop one")
+    if is_dense_mask(mask) and is_local(neighborhood):
+        raise ValueError(f"a float or bool `{mask_name}` cannot be combined with the neighborhood {neighborhood}")
+    if arguments.edge_attr is not None and needs.edge_dim is None and not needs.conv_takes_edge_attr:
+        raise ValueError("got `edge_attr`, but neither `edge_dim` nor a `conv` that takes it is set")
+    return mask, edge_index
+
+
+def _add_edge_values(context: Context, arguments: Arguments) -> None:
+    if arguments.bias is None and arguments.edge_shift is None:
+        return
+    if context.is_searched or not isinstance(context.pattern, Graph):
+        raise ValueError(
+            "`bias` and `edge_shift` have a row for each edge, so attention must follow a graph that you pass, "
+            "and not a neighborhood or whole clouds"
+        )
+    context.bias, context.edge_shift = arguments.bias, arguments.edge_shift
 
 
 def _as_graph(edge_index: object, tokens: Tokens) -> Graph:

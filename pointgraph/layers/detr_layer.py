@@ -6,6 +6,7 @@ from pointgraph.checks import check_count
 from pointgraph.layers import fusion
 from pointgraph.layers.context import Context
 from pointgraph.layers.multihead import MultiheadAttention
+from pointgraph.layers.position_terms import fading
 from pointgraph.layers.resolvers import make_dropout, reset
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import Residual
@@ -54,11 +55,13 @@ class DetrLayer(nn.Module):
         query = normed if query_pos is None else normed + query_pos.to(normed.dtype)
         key, value = memory or (query, query if pos_in_value else normed)
         arguments = query, key, value, context.pattern, context.tokens.key_bias, need_weights
+        bias, fade = context.bias, fading(context, x.dtype) if memory is None else None
+        per_edge = () if bias is None and fade is None else (bias, fade)
         if fusion.is_stock(attention, MultiheadAttention):
-            out, weights = attention.mix(*arguments)
+            out, weights = attention.mix(*arguments, *per_edge)
             (x,) = fusion.project(out, attention.out_proj, dropout=dropout, residual=Residual(x))
         else:
-            out, weights = attention(*arguments)
+            out, weights = attention(*arguments, *per_edge)
             x = x + dropout(out)
         return x if self.norm_first else norm(x), weights
 

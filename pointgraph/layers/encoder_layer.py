@@ -69,6 +69,8 @@ class TransformerEncoderLayer(DetrLayer):
         *,
         batch: Tensor | None = None,
         edge_index: Mask = None,
+        bias: Tensor | None = None,
+        edge_shift: Tensor | None = None,
         return_attention_weights: bool = False,
         _cache: Cache | None = None,
     ) -> Input | tuple[Input, Weights | None]:
@@ -81,6 +83,8 @@ class TransformerEncoderLayer(DetrLayer):
             pos: An embedding shaped like the tokens. `data.pos` is never taken for it.
             batch: `(N,)` cloud ids, in any order.
             edge_index: A graph, in place of `src_mask`.
+            bias: As in `Attention`.
+            edge_shift: As in `Attention`. Only a graph's `cutoff` reads it.
             return_attention_weights: Also return each head's weights, before dropout.
             _cache: Only stacks pass it.
 
@@ -100,7 +104,7 @@ class TransformerEncoderLayer(DetrLayer):
                 names=names,
                 like=self.linear1,
             )
-            return read_context(src, tokens, Arguments(src_mask, edge_index), needs)
+            return read_context(src, tokens, Arguments(src_mask, edge_index, bias=bias, edge_shift=edge_shift), needs)
 
         context = (_cache or Cache()).get((needs, self.batch_first), read)
         tokens = context.tokens

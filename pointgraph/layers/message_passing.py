@@ -49,6 +49,8 @@ def run_conv(conv: nn.Module, signature: ConvSignature, x: Tensor, context: Cont
         raise ValueError(f"{type(conv).__name__} needs an `edge_index` and the `edge_attr` that came with it")
     per_row = {"batch": tokens.clouds.batch} if signature.takes_batch else {}
     if signature.takes_pos:
+        if context.edge_shift is not None:
+            raise ValueError(f"{type(conv).__name__} takes offsets from `pos`, so it cannot honour `edge_shift`")
         if context.pos is None:
             raise ValueError(f"{type(conv).__name__} needs coordinates: pass `pos`, or a Data object that has it")
         per_row["pos"] = _narrowed(tokens.coordinates(context.pos), x, context)

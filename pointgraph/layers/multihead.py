@@ -7,6 +7,7 @@ from pointgraph.checks import check_probability, head_size
 from pointgraph.layers import fusion
 from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import Weights, multi_head_attention
+from pointgraph.ops.positions import Fade
 from pointgraph.ops.projection import Affine
 from pointgraph.patterns import Pattern
 
@@ -32,14 +33,30 @@ class MultiheadAttention(nn.Module):
             nn.init.zeros_(self.out_proj.bias)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, key_bias: Tensor | None, need_weights: bool
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pattern: Pattern,
+        key_bias: Tensor | None,
+        need_weights: bool,
+        bias: Tensor | None = None,
+        fade: Fade | None = None,
     ) -> tuple[Tensor, Weights | None]:
         """`key_bias` is the key padding mask, as what it adds to the logits."""
-        out, weights = self.mix(query, key, value, pattern, key_bias, need_weights)
+        out, weights = self.mix(query, key, value, pattern, key_bias, need_weights, bias, fade)
         return fusion.project(out, self.out_proj)[0], weights
 
     def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, key_bias: Tensor | None, need_weights: bool
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pattern: Pattern,
+        key_bias: Tensor | None,
+        need_weights: bool,
+        bias: Tensor | None = None,
+        fade: Fade | None = None,
     ) -> tuple[Tensor, Weights | None]:
         """`forward` without the output projection, which a layer can fuse with its residual."""
         query, key, value = self._project(query, key, value)
@@ -52,7 +69,9 @@ class MultiheadAttention(nn.Module):
             heads=self.num_heads,
             scale=self.scale,
             dropout=dropout,
+            bias=bias,
             key_bias=key_bias,
+            fade=fade,
             need_weights=need_weights,
         )
 

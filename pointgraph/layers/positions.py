@@ -1,5 +1,6 @@
 """Position encodings for attention, which see only differences between coordinates."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -7,15 +8,13 @@ from torch import Tensor, nn
 
 from pointgraph.checks import check_count, check_device, check_float_tensor, check_length, describe
 from pointgraph.clouds import Clouds
-from pointgraph.geometry.points import as_points, check_points
+from pointgraph.geometry.points import as_points
 from pointgraph.kernels.operands import precise_dtype
-from pointgraph.layers.context import Cache, Context
-from pointgraph.layers.fusion import is_stock
-from pointgraph.layers.resolvers import inner_module
-from pointgraph.modes import is_traced
+from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import EdgeTerms
-from pointgraph.ops.positions import offset_features, rotate, turns
-from pointgraph.patterns import Graph, Pattern
+from pointgraph.ops.positions import EdgeEnds, distance_features, offset_features, read_edge_shift, rotate, turns
+from pointgraph.pairs import Pair, both
+from pointgraph.patterns import Graph
 from pointgraph.patterns.masks import read_mask
 
 
@@ -41,17 +40,23 @@ class RotaryEncoding(nn.Module):
     def reset_parameters(self) -> None:
         """There are none."""
 
-    def forward(self, query: Tensor, key: Tensor, pos: Tensor) -> tuple[Tensor, Tensor]:
-        """Turn `(N, h, d)` queries and keys by their points' `(N, D)` coordinates."""
-        pos = as_points("pos", pos)
-        if query.dim() != 3 or query.shape[2] % 2 or key.shape != query.shape or query.shape[0] != pos.shape[0]:
-            raise ValueError(
-                f"`query` and `key` must have shape ({pos.shape[0]}, heads, an even size), a row for each of `pos`, "
-                f"got {tuple(query.shape)} and {tuple(key.shape)}"
-            )
-        for name, tensor in ("query", query), ("key", key):
-            check_device(name, check_float_tensor(name, tensor), pos.device)
-        return rotate(query, table := self._table(pos, query)), rotate(key.to(query.dtype), table)
+    def forward(self, query: Tensor, key: Tensor, pos: Tensor | Pair[Tensor]) -> tuple[Tensor, Tensor]:
+        """Turn `(N, h, d)` queries and keys by their `(N, D)` coordinates, or by a `(keys', queries')` pair."""
+        key_pos, query_pos = read_coordinates(pos)
+        for name, heads, points in ("query", query, query_pos), ("key", key, key_pos):
+            check_device(name, check_float_tensor(name, heads), points.device)
+            if heads.dim() != 3 or heads.shape[2] % 2 or heads.shape != (points.shape[0], *query.shape[1:]):
+                raise ValueError(
+                    f"`query` and `key` must have shape ({points.shape[0]}, heads, an even size), a row for each of "
+                    f"`pos`, got {tuple(query.shape)} and {tuple(key.shape)}"
+                )
+        query_table, key_table = self.tables(query_pos, key_pos, query)
+        return rotate(query, query_table), rotate(key.to(query.dtype), key_table)
+
+    def tables(self, query_pos: Tensor, key_pos: Tensor, like: Tensor) -> Pair[Tensor]:
+        """The cosines and sines for heads `like` these, at the queries and at the keys."""
+        table = self._table(query_pos, like)
+        return table, table if key_pos is query_pos else self._table(key_pos, like)
 
     def _table(self, pos: Tensor, like: Tensor) -> Tensor:
         (_, heads, size), dims = like.shape, pos.shape[1]
@@ -64,7 +69,42 @@ class RotaryEncoding(nn.Module):
         return f"length_scale={self.length_scale}, span={self.span}"
 
 
-class RelativeEncoding(nn.Module):
+class GraphEncoding(nn.Module, ABC):
+    """Features of each edge's offset, and two learned matrices that add them to its key and its value."""
+
+    def __init__(self, dim: int, features: int) -> None:
+        super().__init__()
+        self.key_weight = nn.Parameter(torch.empty(check_count("dim", dim), check_count("features", features)))
+        self.value_weight = nn.Parameter(torch.empty(dim, features))
+
+    def reset_parameters(self) -> None:
+        """Draw the weights afresh."""
+        nn.init.uniform_(self.key_weight, -1, 1)
+        nn.init.uniform_(self.value_weight, -1, 1)
+
+    def forward(
+        self,
+        pos: Tensor | Pair[Tensor],
+        graph: Graph | Tensor,
+        dtype: torch.dtype | None = None,
+        edge_shift: Tensor | None = None,
+    ) -> EdgeTerms:
+        """The `(E, F)` features of a graph or `edge_index`, then the matrices for keys and for values."""
+        points = read_coordinates(pos)
+        sources, targets = (Clouds(None, side.shape[0], points[0].device) for side in points)
+        ends = edge_ends(read_mask("graph", graph, targets, sources, 1), points, edge_shift)
+        return EdgeTerms(self.features(ends, dtype or self.key_weight.dtype), self.key_weight, self.value_weight)
+
+    @abstractmethod
+    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
+        """`(E, F)`."""
+
+    def shared_as(self) -> object:
+        """The settings that decide the features, if no weight does: layers with the same ones then share them."""
+        return None
+
+
+class RelativeEncoding(GraphEncoding):
     """Relative positions (`pos_encoding="relative"`), for graphs: each edge's offset enters its key and its value.
 
     With `u = (pos[source] - pos[target]) / length_scale`, an edge's features are the unit vector along `(u, 1)` and
@@ -83,91 +123,139 @@ class RelativeEncoding(nn.Module):
     """
 
     def __init__(self, dim: int, length_scale: float = 1.0, pos_dim: int = 3) -> None:
-        super().__init__()
-        self.length_scale, self.pos_dim = check_length("length_scale", length_scale), check_count("pos_dim", pos_dim)
-        self.key_weight = nn.Parameter(torch.empty(check_count("dim", dim), 2 * pos_dim + 2))
-        self.value_weight = nn.Parameter(torch.empty(dim, 2 * pos_dim + 2))
+        super().__init__(dim, 2 * check_count("pos_dim", pos_dim) + 2)
+        self.length_scale, self.pos_dim = check_length("length_scale", length_scale), pos_dim
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        """Draw the weights afresh."""
-        nn.init.uniform_(self.key_weight, -1, 1)
-        nn.init.uniform_(self.value_weight, -1, 1)
+    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
+        if (columns := ends.source_pos.shape[1]) > self.pos_dim:
+            raise ValueError(f"`pos` has {columns} columns; use RelativeEncoding(dim, pos_dim={columns})")
+        return offset_features(ends, self.pos_dim, self.length_scale, dtype)
 
-    def forward(self, pos: Tensor, graph: Graph | Tensor, dtype: torch.dtype | None = None) -> EdgeTerms:
-        """The `(E, 2 * pos_dim + 2)` features of a graph or `edge_index`, then the matrices for keys and for values."""
-        pos = as_points("pos", pos)
-        clouds = Clouds(None, pos.shape[0], pos.device)
-        features = self._features(pos, read_mask("graph", graph, clouds, clouds, 1), dtype or self.key_weight.dtype)
-        return EdgeTerms(features, self.key_weight, self.value_weight)
-
-    def _features(self, pos: Tensor, graph: Pattern, dtype: torch.dtype) -> Tensor:
-        if not isinstance(graph, Graph):
-            raise ValueError(
-                "a relative `pos_encoding` needs a graph, KNN or Radius; use 'rope' for clouds and windows"
-            )
-        if pos.shape[1] > self.pos_dim:
-            raise ValueError(f"`pos` has {pos.shape[1]} columns; use RelativeEncoding(dim, pos_dim={pos.shape[1]})")
-        pos = nn.functional.pad(pos, (0, spare)) if (spare := self.pos_dim - pos.shape[1]) else pos
-        return offset_features(pos, graph, self.length_scale, dtype)
+    def shared_as(self) -> object:
+        return "relative", self.length_scale, self.pos_dim
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, pos_dim={self.pos_dim}"
 
 
-Encoding = RotaryEncoding | RelativeEncoding
-torch.serialization.add_safe_globals([RotaryEncoding, RelativeEncoding])  # Checkpoints hold them as hyperparameters.
+class DistanceEncoding(GraphEncoding):
+    """Each edge's length enters its key and its value (`pos_encoding="distance"`), for graphs.
+
+    Outputs are invariant to rotation and reflection. With `u` the length over `length_scale`, the features are
+    Gaussians spaced evenly in `u / sqrt(1 + u**2)`, so they cover every length. They are smooth at zero too.
+
+    Args:
+        dim: Channels of the layer.
+        length_scale: About a typical edge's length, in the units of `pos`. Much longer edges look alike.
+        features: Number of Gaussians.
+
+    Example:
+        >>> DistanceEncoding(32)(torch.rand(3, 3), torch.tensor([[0, 1], [1, 2]])).features.shape
+        torch.Size([2, 8])
+    """
+
+    def __init__(self, dim: int, length_scale: float = 1.0, features: int = 8) -> None:
+        super().__init__(dim, features)
+        self.length_scale = check_length("length_scale", length_scale)
+        self.reset_parameters()
+
+    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
+        return distance_features(ends, self.key_weight.shape[1], self.length_scale, dtype)
+
+    def shared_as(self) -> object:
+        return "distance", self.length_scale, self.key_weight.shape[1]
+
+    def extra_repr(self) -> str:
+        return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, features={self.key_weight.shape[1]}"
 
 
-def is_rotary(module: nn.Module) -> bool:
-    """Whether a layer's `pos_encoding` is, or wraps, a rotary encoding. Any other is called like a relative one."""
-    return inner_module(module, RotaryEncoding) is not None
+class EdgeEncoding(GraphEncoding):
+    """Learned features of each edge's offset enter its key and its value, for graphs.
+
+    Args:
+        dim: Channels of the layer.
+        network: Maps `(E, D)` offsets, `pos[source] - pos[target]`, to `(E, features)`. Keep it narrow: its
+            activations are the only memory that grows with the edges.
+        features: Columns of its result.
+
+    Example:
+        >>> from pointgraph import KNN, Attention
+        >>> network = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.SiLU())
+        >>> layer = Attention(32, 4, neighborhood=KNN(8), pos_encoding=EdgeEncoding(32, network, 8))
+    """
+
+    def __init__(self, dim: int, network: Callable[[Tensor], Tensor], features: int) -> None:
+        super().__init__(dim, features)
+        if not callable(network):
+            raise TypeError(f"`network` must be a module or a function, got {describe(network)}")
+        self.network = network
+        self._reset_matrices()  # The network may have been trained.
+
+    def _reset_matrices(self) -> None:
+        bound = self.key_weight.shape[1] ** -0.5
+        nn.init.uniform_(self.key_weight, -bound, bound)
+        nn.init.uniform_(self.value_weight, -bound, bound)
+
+    def reset_parameters(self) -> None:
+        """Initialise the matrices and the network afresh."""
+        self._reset_matrices()
+        reset(self.network)
+
+    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
+        out = self.network(ends.offsets(self.key_weight.dtype).to(self.key_weight.dtype))
+        shape = ends.graph.num_edges, self.key_weight.shape[1]
+        if not isinstance(out, Tensor) or out.shape != shape:
+            raise ValueError(f"`network` must return (edges, features) = {shape}, got {describe(out)}")
+        return out.to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.key_weight.shape[0]}, features={self.key_weight.shape[1]}"
 
 
-def rotate_heads(module: nn.Module, context: Context, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """Apply a rotary encoding within a layer."""
-    if not is_stock(module, RotaryEncoding):
-        return module(query, key, _coordinates(context))
-    settings = "rotary", module.length_scale, module.span, query.shape[1:], query.dtype
-    table = _shared(context, settings, lambda: module._table(_coordinates(context), query))
-    return rotate(query, table), rotate(key, table)
+Encoding = RotaryEncoding | GraphEncoding
+
+# Checkpoints hold them as hyperparameters.
+torch.serialization.add_safe_globals([RotaryEncoding, RelativeEncoding, DistanceEncoding, EdgeEncoding])
 
 
-def relative_terms(module: nn.Module, context: Context, dtype: torch.dtype) -> EdgeTerms:
-    """Apply a relative encoding within a layer."""
-    if not is_stock(module, RelativeEncoding):
-        return EdgeTerms(*module(_coordinates(context), context.pattern, dtype))
-    settings = "relative", module.length_scale, module.pos_dim, dtype
-    features = _shared(context, settings, lambda: module._features(_coordinates(context), context.pattern, dtype))
-    return EdgeTerms(features, module.key_weight, module.value_weight)
+def read_coordinates(pos: Tensor | Pair[Tensor]) -> Pair[Tensor]:
+    """The sources' and the targets' `(N, D)` coordinates; one object if they were one."""
+    given = both("pos", pos)
+    sources = as_points("pos", given[0])
+    targets = sources if given[1] is given[0] else as_points("pos", given[1])
+    check_device("pos", targets, sources.device)
+    if sources.shape[1] != targets.shape[1]:
+        raise ValueError(f"both sides of `pos` must have as many columns, got {sources.shape[1]}, {targets.shape[1]}")
+    return sources, targets
 
 
-def _coordinates(context: Context) -> Tensor:
-    if context.pos is None:
-        raise ValueError("`pos_encoding` needs coordinates: pass `pos`, or a Data object that has it")
-    pos = context.tokens.coordinates(context.pos)
-    return as_points("pos", pos) if context.is_searched else check_points("pos", pos, may_wait=False)
+def edge_ends(graph: object, points: Pair[Tensor], edge_shift: Tensor | None) -> EdgeEnds:
+    """The edges of `graph` between the sources' and the targets' `points`."""
+    if not isinstance(graph, Graph):
+        raise ValueError("this `pos_encoding` needs a graph, KNN or Radius; use 'rope' for clouds and windows")
+    return EdgeEnds(graph, *points, read_edge_shift(edge_shift, graph, points[0].shape[1]))
 
 
-def _shared(context: Context, settings: object, work_out: Callable[[], Tensor]) -> Tensor:
-    """Once for all the layers of a stack, unless autograd records it: a checkpoint must then repeat it."""
-    is_recorded = isinstance(context.pos, Tensor) and context.pos.requires_grad
-    if is_recorded or is_traced():
-        return work_out()
-    context.encodings = context.encodings or Cache()
-    return context.encodings.get(settings, work_out)
+def named_encoding(name: str, dim: int, edge_length: float = 1.0, reach: float = 1.0) -> Encoding:
+    """The encoding called `name`, for edges or neighbourhoods of about these lengths."""
+    if name not in ("rope", "relative", "distance"):
+        raise ValueError(f"`pos_encoding` must be 'rope', 'relative', 'distance' or a configured module, got {name!r}")
+    if name == "rope":
+        return RotaryEncoding(reach)
+    return RelativeEncoding(dim, edge_length) if name == "relative" else DistanceEncoding(dim, edge_length)
 
 
 def make_encoding(spec: str | Encoding | None, dim: int, size: int) -> Encoding | None:
     """The module that `pos_encoding` names, checked against the layer's width and head size."""
-    if isinstance(spec, str):
-        if spec not in ("rope", "relative"):
-            raise ValueError(f"`pos_encoding` must be 'rope', 'relative' or a configured module, got {spec!r}")
-        spec = RotaryEncoding() if spec == "rope" else RelativeEncoding(dim)
-    if spec is not None and not isinstance(spec, (RotaryEncoding, RelativeEncoding)):
-        raise TypeError(f"`pos_encoding` must be a name, RotaryEncoding or RelativeEncoding, got {describe(spec)}")
+    spec = named_encoding(spec, dim) if isinstance(spec, str) else spec
+    if spec is not None and not isinstance(spec, (RotaryEncoding, GraphEncoding)):
+        raise TypeError(
+            "`pos_encoding` must be a name, RotaryEncoding, RelativeEncoding, DistanceEncoding or EdgeEncoding, got "
+            + describe(spec)
+        )
     if isinstance(spec, RotaryEncoding) and size % 2:
         raise ValueError(f"rotary positions turn pairs of channels, so the head size must be even, got {size}")
-    if isinstance(spec, RelativeEncoding) and spec.key_weight.shape[0] != dim:
+    if isinstance(spec, GraphEncoding) and spec.key_weight.shape[0] != dim:
         raise ValueError(f"`pos_encoding` was built for {spec.key_weight.shape[0]} channels, but `dim` is {dim}")
     return spec

@@ -149,6 +149,8 @@ class TransformerEncoder(Stack):
         edge_index: Mask = None,
         pos: Tensor | None = None,
         edge_attr: Tensor | None = None,
+        bias: Tensor | None = None,
+        edge_shift: Tensor | None = None,
         return_attention_weights: bool = False,
     ) -> Input | tuple[Input, list[Weights | None]]:
         """Apply the layers in turn. The arguments mean what they mean to the template; weights come as a list."""
@@ -161,6 +163,8 @@ class TransformerEncoder(Stack):
             "edge_index": edge_index,
             "pos": pos,
             "edge_attr": edge_attr,
+            "bias": bias,
+            "edge_shift": edge_shift,
             **padding,
         }
         out, all_weights = src, []

@@ -1,13 +1,54 @@
 """The arithmetic of position encodings."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pointgraph import kernels
+from pointgraph.checks import check_device, check_float_tensor, require
 from pointgraph.geometry.points import widest_float
 from pointgraph.kernels.operands import Offsets, Results, Rotation, Turns
 from pointgraph.ops.define import Operation
 from pointgraph.patterns import Graph
+
+
+class EdgeEnds(NamedTuple):
+    """A graph and its points' `(N, D)` coordinates."""
+
+    graph: Graph
+    source_pos: Tensor
+    target_pos: Tensor
+    shift: Tensor | None = None
+    """`(E, D)` added to each edge's source."""
+
+    def offsets(self, dtype: torch.dtype) -> Tensor:
+        """`(E, D)` from target to source, in `dtype` or float32. They are subtracted before they are narrowed."""
+        (source, target), dtype = self.graph._edges, torch.promote_types(dtype, torch.float32)
+        sources, targets = (pos.to(torch.promote_types(pos.dtype, dtype)) for pos in (self.source_pos, self.target_pos))
+        offsets = sources.index_select(0, source.long()) - targets.index_select(0, target.long())
+        return (offsets if self.shift is None else offsets + self.shift).to(dtype)
+
+
+class Fade(NamedTuple):
+    """What makes attention continuous as edges reach their cutoff."""
+
+    bias: Tensor
+    """`(E, 1)` the logarithm of each edge's envelope."""
+    presence: Tensor
+    """`(T, 1)` multiplies each query's result, since a softmax would give its last edge all the weight."""
+
+
+def read_edge_shift(shift: Tensor | None, graph: Graph, dims: int) -> Tensor | None:
+    """Return `shift`, which must be an offset for each edge, or `None`."""
+    if shift is None:
+        return None
+    check_device("edge_shift", check_float_tensor("edge_shift", shift), graph.query_clouds.device)
+    if shift.shape != (shape := (graph.num_edges, dims)):
+        raise ValueError(f"`edge_shift` must have shape (edges, D) = {shape}, got {tuple(shift.shape)}")
+    require(shift.isfinite().all(), "`edge_shift` holds NaN or infinity")
+    return shift
 
 
 def _plain_turns(operands: Turns) -> Results:
@@ -27,10 +68,13 @@ def _plain_rotation(operands: Rotation) -> Results:
 def _plain_offsets(operands: Offsets) -> Results:
     pos, edges, length_scale, dtype = operands
     offsets = pos.index_select(0, edges[0]) - pos.index_select(0, edges[1])
-    offsets = offsets.to(torch.promote_types(dtype, torch.float32)) / length_scale
-    lifted = torch.nn.functional.pad(offsets, (0, 1), value=1.0)
+    return [_lifted(offsets.to(torch.promote_types(dtype, torch.float32)) / length_scale).to(dtype)]
+
+
+def _lifted(offsets: Tensor) -> Tensor:
+    lifted = pad(offsets, (0, 1), value=1.0)
     unit = lifted * lifted.square().sum(1, keepdim=True).rsqrt()
-    return [torch.cat([unit, unit.square()], dim=1).to(dtype)]
+    return torch.cat([unit, unit.square()], dim=1)
 
 
 _turns = Operation("turns", Turns, kernels.turns, _plain_turns)
@@ -54,11 +98,43 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     return out
 
 
-def offset_features(pos: Tensor, graph: Graph, length_scale: float, dtype: torch.dtype) -> Tensor:
-    """See `Offsets`."""
+def offset_features(ends: EdgeEnds, dims: int, length_scale: float, dtype: torch.dtype) -> Tensor:
+    """See `Offsets`. Coordinates are filled up to `dims` with zeros."""
+    pos, edges, spare = ends.source_pos, ends.graph._edges, dims - ends.source_pos.shape[1]
+    if ends.shift is not None:
+        return _lifted(pad(ends.offsets(dtype), (0, spare)) / length_scale).to(dtype)
+    if ends.target_pos is not pos:
+        pos, edges = torch.cat([pos, ends.target_pos]), torch.stack([edges[0], edges[1] + pos.shape[0]])
     pos = pos.to(torch.promote_types(pos.dtype, torch.promote_types(dtype, torch.float32)))
     kernel = _offsets.find_kernel(pos)
-    operands = Offsets(pos, graph._edges, length_scale, dtype)
+    operands = Offsets(pad(pos, (0, spare)) if spare else pos, edges, length_scale, dtype)
     (out,) = _offsets(operands, kernel if kernel and dtype in kernel.DTYPES else None)
     assert out is not None
     return out
+
+
+def _squared_lengths(ends: EdgeEnds, unit: float, dtype: torch.dtype) -> Tensor:
+    """`(E, 1)`. Torch's sum over a short last axis is several times slower than adding its columns."""
+    first, *others = (ends.offsets(dtype) / unit).split(1, dim=1)
+    total = first * first
+    for column in others:
+        total = total.addcmul(column, column)
+    return total
+
+
+def distance_features(ends: EdgeEnds, count: int, length_scale: float, dtype: torch.dtype) -> Tensor:
+    """`(E, count)` Gaussians of each edge's length, mapped to between 0 and `count`."""
+    squared = _squared_lengths(ends, length_scale, dtype)
+    places = ((squared * count**2 + 0.25) / (squared + 1)).sqrt()  # The constant keeps the root smooth at zero.
+    gaps = places - (torch.arange(count, dtype=places.dtype, device=places.device) + 0.5)
+    return gaps.square().clamp(max=60).mul(-0.5).exp().to(dtype)  # Subnormal numbers would slow every product.
+
+
+def fade(ends: EdgeEnds, cutoff: float, padding: Tensor | None, dtype: torch.dtype) -> Fade:
+    """An edge of length `d` has the envelope `(1 - (d / cutoff)**2)**3`. One from `padding` has none."""
+    (source, target), room = ends.graph.edge_index, 1 - _squared_lengths(ends, cutoff, dtype)
+    is_shut = room <= 0 if padding is None else (room <= 0) | padding[source, None]
+    room = room.masked_fill(is_shut, 1)
+    envelope = room.pow(3).masked_fill(is_shut, 0)
+    total = envelope.new_zeros(ends.target_pos.shape[0], 1).scatter_add(0, target[:, None], envelope)
+    return Fade((3 * room.log()).masked_fill(is_shut, -torch.inf), 1 - (1 - total).clamp(min=0).pow(3))

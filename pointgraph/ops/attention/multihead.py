@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pointgraph.ops.attention.dispatch import attend
-from pointgraph.ops.attention.request import Request
+from pointgraph.ops.attention.request import Request, check_cutoff, read_bias
+from pointgraph.ops.positions import Fade
 from pointgraph.ops.projection import Affine, Residual, linear
 from pointgraph.patterns import Graph, Pattern
 from pointgraph.patterns.groups import Groups
@@ -38,7 +39,9 @@ def multi_head_attention(
     heads: int,
     scale: float,
     dropout: float | Callable[[Tensor], Tensor] = 0.0,
+    bias: Tensor | None = None,
     key_bias: Tensor | None = None,
+    fade: Fade | None = None,
     edges: EdgeTerms | None = None,
     rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
     need_weights: bool = False,
@@ -71,12 +74,23 @@ def multi_head_attention(
         need_weights,
         on_weights,
     )
+    if bias is not None:
+        request = request._replace(bias=read_bias(bias, request))
+    if fade is None:
+        check_cutoff(pattern)
+    else:
+        faded = fade.bias.expand(-1, heads)
+        request = request._replace(bias=faded if request.bias is None else request.bias + faded)
     out, edge_out, weights = attend(request)
     out = out.flatten(1)
     if edges is not None and edge_out is not None:
         (out,) = linear(edge_out.flatten(1), Affine(_by_head(edges.value_weight, heads)), residual=Residual(out))
+    if fade is not None:
+        out = out * fade.presence.to(out.dtype)
     if not need_weights or weights is None:
         return out, None
+    if fade is not None and isinstance(pattern, Graph):
+        weights = weights * fade.presence[pattern.edge_index[1]]
     weights = weights.to(query.dtype)
     return out, (pattern.edge_index, weights) if isinstance(pattern, Graph) else weights
 

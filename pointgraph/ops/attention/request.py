@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pointgraph.checks import check_device, check_float_tensor
 from pointgraph.kernels.operands import precise_dtype
-from pointgraph.patterns import Pattern
+from pointgraph.patterns import Graph, Pattern
 
 MAX_HEAD_SIZE = 1024
 """Kernels unroll a head, so compile time grows with it. Edge features have the same limit."""
@@ -72,3 +73,21 @@ def dropout_factors(request: Request, num_edges: int) -> Tensor | None:
         return None
     ones = request.query.new_ones((num_edges, request.query.shape[1]), dtype=request.precise_dtype)
     return torch.nn.functional.dropout(ones, request.dropout_p)
+
+
+def read_bias(bias: Tensor, request: Request) -> Tensor:
+    """The caller's bias as `(E, h)`."""
+    if not isinstance(request.pattern, Graph):
+        raise ValueError("`bias` is per edge, so `pattern` must be a graph; for whole clouds, pass a float mask")
+    check_device("bias", check_float_tensor("bias", bias), request.query.device)
+    shape = request.pattern.num_edges, request.query.shape[1]
+    columns = bias[:, None] if bias.dim() == 1 else bias
+    if columns.dim() != 2 or columns.shape[0] != shape[0] or columns.shape[1] not in (1, shape[1]):
+        raise ValueError(f"`bias` must have shape (edges, heads) = {shape}, got {tuple(bias.shape)}")
+    return columns.to(request.precise_dtype).expand(shape)
+
+
+def check_cutoff(pattern: Pattern) -> None:
+    """Refuse a graph that fades, for a call that does not fade it."""
+    if isinstance(pattern, Graph) and pattern.cutoff is not None:
+        raise ValueError("a smooth cutoff needs coordinates, which this call does not take; use Attention or a block")
