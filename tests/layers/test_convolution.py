@@ -46,7 +46,7 @@ def test_equals_dense_convolution(path, inputs, outputs, size, bias):
 def test_many_voxels_and_wide_layers():
     """Enough of each for several tasks, and for several partial sums of the weight's gradient."""
     check(VoxelConv(3, 5), *occupied([6000, 3000], side=24), tolerance=2e-4)
-    check(VoxelConv(131, 261), *occupied([150]))
+    check(VoxelConv(290, 261), *occupied([50], side=4))
 
 
 @pytest.mark.triton
@@ -235,11 +235,14 @@ def test_onnx_runs_at_other_sizes():
     close(torch.as_tensor(session.run(None, feed)[0]), right)
 
 
-@pytest.mark.parametrize("is_prepared", [False, True])
-def test_one_compiled_graph_serves_every_size(is_prepared):
+@pytest.mark.parametrize(
+    ("is_prepared", "backend"),
+    [(False, "aot_eager"), (True, "aot_eager"), pytest.param(False, "inductor", marks=pytest.mark.slow)],
+)
+def test_one_compiled_graph_serves_every_size(is_prepared, backend):
     torch.compiler.reset()
     conv = VoxelConv(4, 6)
-    compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend=backend)
     for sizes, stance in ([20, 9], "default"), ([50, 3, 40], "fail_on_recompile"):
         (cells, batch), x = occupied(sizes), torch.randn(sum(sizes), 4, requires_grad=True)
         with torch.compiler.set_stance(stance):

@@ -14,9 +14,10 @@ from pointgraph.kernels.cpu.runtime.simd import full, load, prefetch, store
 from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Convolution, Gradients, Results, precise_dtype
 
-_COLUMNS = 128  # Of a task, so that one tap's weights stay in the second-level cache.
+_CACHED_WEIGHTS = 2**16  # Of one tap in one task, so that they stay in the second-level cache.
 _MOST_ROWS, _LEAST_ROWS = 4096, 256  # Of a task, which rearranges all of its weights once.
-_PAIRS = 96  # Gathered at a time. Every height of `multiply`'s blocks divides it.
+_PAIRS = 24  # Gathered at a time. Every height of `multiply`'s blocks divides it.
+_SIDE, _SUMMED_PAIRS = 128, 96  # A task's square of the weight's gradient, and the pairs added to it at a time.
 _SKEW = 16  # Spare columns, which keep the rows of a scratch matrix out of each other's cache sets.
 _MOST_PARTIAL_SUMS = 2**22  # Of the weight's gradient.
 allocate = Convolution.allocate
@@ -82,6 +83,13 @@ def _gather(source: ndarray, rows: ndarray, column: int, width: int, out: ndarra
         _move(source, rows[place], column, out, place, 0, width, False)
 
 
+@helper
+def _prefetch_rows(matrix: ndarray, rows: ndarray, first: int, stop: int, column: int) -> None:
+    if column + LANES <= matrix.shape[1]:
+        for place in range(first, stop):
+            prefetch(matrix, rows[place], column, LANES)
+
+
 @routine
 def _pack(weight: ndarray, tap: int, taps: int, column: int, width: int, is_backward: bool, panels: ndarray) -> None:
     """One tap's weights for `width` columns of the result, as `(depth, LANES)` panels one above the other."""
@@ -106,19 +114,20 @@ def _convolve(
     bias: ndarray,
     out: ndarray,
     rows: int,
+    columns: int,
     is_backward: bool,
 ) -> None:
-    """A task is `rows` by `_COLUMNS` of `out`. `weight` is `(outputs, taps * inputs)`, and `bias` has one row."""
+    """A task is `rows` by `columns` of `out`. `weight` is `(outputs, taps * inputs)`, and `bias` has one row."""
     depth, zeros = x.shape[1], full(x, LANES, 0)
-    groups, most_panels = -(-out.shape[1] // _COLUMNS), -(-min(out.shape[1], _COLUMNS) // LANES)
+    groups, most_panels = -(-out.shape[1] // columns), -(-min(out.shape[1], columns) // LANES)
     sources, targets = np.empty(rows, np.int32), np.empty(rows, np.int32)
     panels = aligned_empty(most_panels * depth, LANES, x.dtype)
     gathered, products = aligned_empty(_PAIRS, depth + _SKEW, x.dtype), aligned_empty(_PAIRS, LANES, x.dtype)
     for row in range(len(panels)):  # Spare lanes are never read back, but subnormal rubbish in them would be slow.
         store(panels, row, 0, zeros)
     for task in range(start, stop):
-        first, column = task // groups * rows, task % groups * _COLUMNS
-        last, width = min(first + rows, len(out)), min(_COLUMNS, out.shape[1] - column)
+        first, column = task // groups * rows, task % groups * columns
+        last, width = min(first + rows, len(out)), min(columns, out.shape[1] - column)
         for row in range(first, last):
             _move(bias, 0, column, out, row, column, width, False)
         for tap in range(len(table)):
@@ -129,8 +138,8 @@ def _convolve(
                 pairs = min(_PAIRS, count - done)
                 _gather(x, sources[done : done + pairs], 0, depth, gathered)
                 for part in range(0, width, LANES):
-                    for pair in range(done, done + pairs):
-                        prefetch(out, targets[pair], column + part, LANES)
+                    _prefetch_rows(out, targets, done, done + pairs, column + part)
+                    _prefetch_rows(x, sources, done + pairs, min(done + 2 * pairs, count), part)
                     multiply(zeros, gathered, pairs, depth, panels[part // LANES * depth :], 0, products, False)
                     lanes = min(LANES, width - part)
                     for pair in range(pairs):
@@ -143,23 +152,23 @@ def _sum_outer_products(
 ) -> None:
     """A task is a square of one tap's gradient, over `rows` voxels. `sums` is `(splits * outputs, taps * inputs)`."""
     inputs, outputs, zeros = x.shape[1], grad_out.shape[1], full(x, LANES, 0)
-    across, down = -(-inputs // _COLUMNS), -(-outputs // _COLUMNS)
+    across, down = -(-inputs // _SIDE), -(-outputs // _SIDE)
     sources, targets = np.empty(rows, np.int32), np.empty(rows, np.int32)
-    features = aligned_empty(_PAIRS, _COLUMNS + _SKEW, x.dtype)
-    upstream = aligned_empty(_PAIRS, _COLUMNS + _SKEW, x.dtype)
-    square = aligned_empty(_COLUMNS, _COLUMNS + _SKEW, x.dtype)
+    features = aligned_empty(_SUMMED_PAIRS, _SIDE + _SKEW, x.dtype)
+    upstream = aligned_empty(_SUMMED_PAIRS, _SIDE + _SKEW, x.dtype)
+    square = aligned_empty(_SIDE, _SIDE + _SKEW, x.dtype)
     for task in range(start, stop):
-        column, row = task % across * _COLUMNS, task // across % down * _COLUMNS
+        column, row = task % across * _SIDE, task // across % down * _SIDE
         split, tap = divmod(task // (across * down), len(table))
-        width, height = min(_COLUMNS, inputs - column), min(_COLUMNS, outputs - row)
+        width, height = min(_SIDE, inputs - column), min(_SIDE, outputs - row)
         for part in range(0, width, LANES):
             for line in range(height):
                 store(square, line, part, zeros)
-            for line in range(_PAIRS):
+            for line in range(_SUMMED_PAIRS):
                 store(features, line, part, zeros)
         count = _list_pairs(table[tap], split * rows, min((split + 1) * rows, len(x)), sources, targets)
-        for done in range(0, count, _PAIRS):
-            pairs = min(_PAIRS, count - done)
+        for done in range(0, count, _SUMMED_PAIRS):
+            pairs = min(_SUMMED_PAIRS, count - done)
             _gather(x, sources[done : done + pairs], column, width, features)
             _gather(grad_out, targets[done : done + pairs], row, height, upstream)
             for part in range(0, width, LANES):
@@ -181,12 +190,13 @@ def _run(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None, out: Ten
     count, width = out.shape
     if not count:
         return
-    groups = -(-width // _COLUMNS)
+    columns = max(_CACHED_WEIGHTS // (x.shape[1] * LANES), 1) * LANES
+    groups = -(-width // columns)
     tasks = threads.count_tasks(count * groups, _LEAST_ROWS, _MOST_ROWS)
     rows = -(-count // -(-tasks // groups))
     total = out if out.dtype is x.dtype else empty(out.shape, x)
     first_row = x.new_zeros(1, width) if bias is None else _precise(bias)[None]
-    arguments = x, table, _precise(weight).flatten(1), first_row, total, rows, is_backward
+    arguments = x, table, _precise(weight).flatten(1), first_row, total, rows, columns, is_backward
     _convolve.parallel(-(-count // rows) * groups, 1, *arguments)
     if total is not out:
         out.copy_(total)
@@ -200,7 +210,7 @@ def _weight_gradient(x: Tensor, table: Tensor, grad_out: Tensor) -> Tensor:
     count, (outputs, taps, inputs) = len(x), (grad_out.shape[1], len(table), x.shape[1])
     splits = max(min(count // _MOST_ROWS, _MOST_PARTIAL_SUMS // (outputs * taps * inputs)), 1)
     sums = empty((splits, outputs, taps, inputs), x)
-    tasks = splits * taps * -(-outputs // _COLUMNS) * -(-inputs // _COLUMNS)
+    tasks = splits * taps * -(-outputs // _SIDE) * -(-inputs // _SIDE)
     _sum_outer_products.parallel(tasks, 1, x, table, grad_out, sums.view(splits * outputs, -1), -(-count // splits))
     return sums[0] if splits == 1 else sums.sum(0)
 
