@@ -117,7 +117,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     },
     "dense encoder layer, (32, 512, 384)": _dense,
 }
-if find_spec("spconv_triton"):
+if find_spec("spconv_triton") and torch.get_default_device().type == "cuda":  # It refuses CPU tensors.
     CONTESTS |= {f"`VoxelConv`, 1M points, {width} channels": partial(_convolution, width) for width in (32, 256)}
 
 
