@@ -1,6 +1,7 @@
 """Space-filling curves."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from pointgraph.ops.define import index_operator
 
 ORDERS = ("hilbert", "z", "hilbert-trans", "z-trans")
 _MAX_DIMS = 6
+_CELL_BITS = 21  # Of each of three axes, in a 63-bit code.
+MAX_CELL = 2**_CELL_BITS - 2
+"""The highest cell that `sort_cells` takes. Its cube may have to hold one more."""
 # Scans are stored on round grids. Cell walls are kept off them, so that rounding cannot move a point across one.
 _WALL_OFFSET = 0.381966
 
@@ -45,8 +49,12 @@ def curve_order(pos: Tensor, batch: Tensor | None = None, order: str = "hilbert"
 
 
 @index_operator(lambda pos, *_, **__: [pos.new_empty(pos.shape[0], dtype=torch.long)])
-def curve_rows(pos: Tensor, ptr: Tensor, order: Tensor | None, *, curve: str) -> list[Tensor]:
-    """`curve_order` for clouds with this layout."""
+def curve_rows(
+    pos: Tensor, ptr: Tensor, order: Tensor | None, highest: Tensor | None = None, *, curve: str
+) -> list[Tensor]:
+    """`curve_order` for clouds with this layout; or, given each row's `highest`, `sort_cells`."""
+    if highest is not None:
+        return [sort_cells(pos, highest, Layout(ptr, order), curve)]
     check_and_read({"pos": (pos := widest(pos))})
     return [sort_along_curve(pos, Layout(ptr, order), curve)]
 
@@ -58,21 +66,47 @@ def sort_along_curve(pos: Tensor, layout: Layout, order: str, exact: bool = True
         raise ValueError(f"curves run through at most {_MAX_DIMS} dimensions, but `pos` has {dims} columns")
     if not len(pos):
         return torch.empty(0, dtype=torch.long, device=pos.device)
-    levels = max(9 // dims, 1)  # Bits of each axis that one table lookup consumes.
-    steps = min(63 // dims, 48) // levels
-    table = _table(dims, levels, order.startswith("hilbert"), pos.device)
+    curve = _curve(dims, order, pos.device)
     if kernel := kernels.find(kernels.curves, pos):
-        return kernel.sort(pos, layout, Curve(table, levels, steps, order.endswith("-trans"), _WALL_OFFSET), exact)
+        return kernel.sort(pos, layout, curve, exact)
     clouds = Clouds.from_layout(layout, len(pos))
     low = cloud_extremes(pos, clouds, "amin")
     side = (cloud_extremes(pos, clouds, "amax") - low).amax(-1, keepdim=True)
-    last_cell = 2 ** (steps * levels) - 1
+    last_cell = 2 ** (curve.steps * curve.levels) - 1
     cells = ((pos - low) / side.masked_fill(side == 0, 1) * last_cell + _WALL_OFFSET).long().clamp_(0, last_cell)
+    return _walk(cells, clouds, curve)
+
+
+def sort_cells(cells: Tensor, highest: Tensor, layout: Layout, order: str) -> Tensor:
+    """Sort `(N, 3)` int64 cells by cloud, then along one of Point Transformer V3's curves.
+
+    The curve fills the least cube that starts at 0, has a power of two as its side, and holds the cell `highest`.
+    That is one number for each row, the same throughout a cloud, or one for all, and at most `MAX_CELL + 1`.
+    """
+    if not len(cells):
+        return torch.empty(0, dtype=torch.long, device=cells.device)
+    # Coarse levels decide the order, so cubes of all sizes can be stretched to the one that the tables walk.
+    depths = (highest[:, None] >> torch.arange(_CELL_BITS, device=cells.device)).count_nonzero(1)
+    cells = cells << (_CELL_BITS - depths)[:, None]
+    cells = cells[:, [1, 0, 2]] if order.endswith("-trans") else cells
+    curve = _curve(3, "z", cells.device)
+    if order.startswith("hilbert"):  # No turn or mirror image of Hamilton's curve gives Skilling's.
+        curve = curve._replace(table=_skilling_table(curve.levels, cells.device))
+    else:
+        cells = cells.flip(1)  # Here x is the highest bit of each digit.
+    if kernel := kernels.find(kernels.curves, cells):
+        return kernel.sort_cells(cells, layout, curve)
+    return _walk(cells, Clouds.from_layout(layout, len(cells)), curve)
+
+
+def _walk(cells: Tensor, clouds: Clouds, curve: Curve) -> Tensor:
+    """The rows by cloud, and then by the codes that the curve's table gives their cells."""
+    table, levels, steps = curve.table, curve.levels, curve.steps
     axes = list(cells.t().contiguous())
-    if order.endswith("-trans"):
+    if curve.swaps_axes:
         axes[:2] = axes[1::-1]
 
-    width = levels * dims
+    width = levels * len(axes)
     code, state = torch.zeros_like(axes[0]), torch.zeros_like(axes[0])
     for step in reversed(range(steps)):
         for axis, cell in enumerate(axes):
@@ -85,8 +119,10 @@ def sort_along_curve(pos: Tensor, layout: Layout, order: str, exact: bool = True
 
 
 @cache
-def _table(dims: int, levels: int, hilbert: bool, device: torch.device) -> Tensor:
-    return torch.as_tensor(_transitions(dims, levels, hilbert), device=device)
+def _curve(dims: int, order: str, device: torch.device) -> Curve:
+    levels = max(9 // dims, 1)  # Bits of each axis that one table lookup consumes.
+    table = torch.as_tensor(_transitions(dims, levels, order.startswith("hilbert")), device=device)
+    return Curve(table, levels, min(63 // dims, 48) // levels, order.endswith("-trans"), _WALL_OFFSET)
 
 
 def _transitions(dims: int, levels: int, hilbert: bool) -> np.ndarray:
@@ -114,3 +150,44 @@ def _transitions(dims: int, levels: int, hilbert: bool) -> np.ndarray:
             rotation = (rotation + turn[digit] + 1) % dims
         code = code << dims | digit
     return (rotation << dims | corner) << width | code
+
+
+class _Orientation(NamedTuple):
+    """What the higher bits have done to the lower ones, in Skilling's "Programming the Hilbert curve"."""
+
+    axes: tuple[int, ...] = (0, 1, 2)
+    flips: tuple[int, ...] = (0, 0, 0)
+    parity: int = 0
+
+    def descend(self, bits: list[int]) -> tuple["_Orientation", int]:
+        """The orientation within the sub-cube that has these `bits`, and that cube's place along the curve."""
+        axes, flips, parity, digit = [*self.axes], [*self.flips], self.parity, 0
+        for place, (axis, flip) in enumerate(zip(self.axes, self.flips, strict=True)):
+            if bit := bits[axis] ^ flip:
+                flips[0] ^= 1
+            else:
+                axes[0], axes[place] = axes[place], axes[0]
+                flips[0], flips[place] = flips[place], flips[0]
+            parity ^= bit
+            digit = digit << 1 | parity
+        return _Orientation(tuple(axes), tuple(flips), parity), digit
+
+
+@cache
+def _skilling_table(levels: int, device: torch.device) -> Tensor:
+    """As `_transitions`, for Skilling's curve in 3D."""
+    orientations, moves = [_Orientation()], []
+    for orientation in orientations:  # The list grows as new ones are reached.
+        for corner in range(8):
+            inner, place = orientation.descend([corner >> axis & 1 for axis in range(3)])
+            if inner not in orientations:
+                orientations.append(inner)
+            moves.append((orientations.index(inner), place))
+    width = 3 * levels
+    entries = np.arange(len(orientations) << width)
+    state, code = entries >> width, np.zeros_like(entries)
+    for level in reversed(range(levels)):
+        corners = sum((entries >> (axis * levels + level) & 1) << axis for axis in range(3))
+        state, digit = np.array(moves)[8 * state + corners].T
+        code = code << 3 | digit
+    return torch.as_tensor(state << width | code, device=device)

@@ -89,11 +89,23 @@ def bounds(pos: Tensor, layout: Layout) -> Tensor:
 
 def sort(pos: Tensor, layout: Layout, curve: Curve, exact: bool) -> Tensor:
     """See `sort_along_curve`. Unless it has to be `exact`, codes make room for their cloud, to save a sort."""
+    return _sort_in_boxes(pos, layout, bounds(pos, layout), curve, exact)
+
+
+def sort_cells(cells: Tensor, layout: Layout, curve: Curve) -> Tensor:
+    """The same for integers, which are the curve's own cells."""
+    pos, dims = cells.double().contiguous(), cells.shape[1]
+    boxes = pos.new_zeros(layout.ptr.shape[0] - 1, 2 * dims)
+    boxes[:, dims:] = 1 - 2 ** (curve.steps * curve.levels)
+    return _sort_in_boxes(pos, layout, boxes, curve, exact=True)
+
+
+def _sort_in_boxes(pos: Tensor, layout: Layout, boxes: Tensor, curve: Curve, exact: bool) -> Tensor:
     (count, dims), clouds = pos.shape, layout.ptr.shape[0] - 1
     codes = layout.ptr.new_empty(count)
     owners = codes.new_empty(count, dtype=torch.int32) if exact and clouds > 1 else None
     shape = _Shape(dims, pos.stride(0), curve.levels, curve.steps, curve.swaps_axes, 256)
-    arguments = pos, *layout, bounds(pos, layout), curve.table, codes, owners, count, clouds, (clouds - 1).bit_length()
+    arguments = pos, *layout, boxes, curve.table, codes, owners, count, clouds, (clouds - 1).bit_length()
     launch.launch(
         _codes, triton.cdiv(count, shape.block), pos, *arguments, curve.wall_offset, shape, enable_fp_fusion=False
     )
