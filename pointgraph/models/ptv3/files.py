@@ -1,0 +1,74 @@
+"""Reading a checkpoint file without running any of it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, serialization
+
+from pointgraph.checks import describe
+
+Source = str | os.PathLike[str] | Mapping[str, object]
+
+# Beside its weights, a training checkpoint pickles its best score and its schedule, which may hold the optimizer.
+_TRAINING_STATE = (
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+    "numpy.dtype",
+    "builtins.getattr",
+    "builtins.dict",
+    "torch.optim.adam.Adam",
+    "torch.optim.adamw.AdamW",
+    "torch.optim.sgd.SGD",
+    "torch.optim.lr_scheduler.OneCycleLR",
+    "pointcept.utils.scheduler.OneCycleLR",
+)
+
+
+class _Skipped:
+    """Stands in for such an object, so that `weights_only` need not be lifted."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _plain_dict(*_: object) -> dict[object, object]:
+    return {}
+
+
+@contextmanager
+def _skipping_training_state() -> Iterator[None]:
+    """Allow the stand-ins, and meanwhile not the real classes, which other code may have allowed under those names."""
+    stand_ins = {**dict.fromkeys(_TRAINING_STATE, _Skipped), "collections.defaultdict": _plain_dict}
+    allowed = serialization.get_safe_globals()
+    named = [each if isinstance(each, tuple) else (each, f"{each.__module__}.{each.__qualname__}") for each in allowed]
+    by_name = {name: value for value, name in named} | stand_ins
+    serialization.clear_safe_globals()
+    try:
+        serialization.add_safe_globals([(value, name) for name, value in by_name.items()])
+        yield
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(allowed)
+
+
+def read_source(source: Source) -> tuple[dict[str, Tensor], dict[str, object]]:
+    """A checkpoint's weights, and its config if it has one."""
+    content: object = source
+    if isinstance(source, (str, os.PathLike)):
+        with _skipping_training_state():
+            content = torch.load(source, map_location="cpu", weights_only=True)
+    config: object = {}
+    if isinstance(content, Mapping) and "state_dict" in content:
+        content, config = content["state_dict"], content.get("config", {})
+    if not isinstance(content, Mapping) or not isinstance(config, Mapping):
+        got = describe(config if isinstance(content, Mapping) else content)
+        raise TypeError(f"a checkpoint must be a state dict, or a dict of 'state_dict' and 'config', got {got}")
+    for key, value in content.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor):
+            raise TypeError(f"the checkpoint's {key!r} must be a named tensor, got {describe(value)}")
+    return dict(content), dict(config)

@@ -1,0 +1,94 @@
+"""A model's voxels, taps and patches."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointgraph.clouds import Clouds
+from pointgraph.geometry.curves import MAX_CELL
+from pointgraph.geometry.points import check_points, lowest_corners, widest
+from pointgraph.geometry.taps import Taps
+from pointgraph.geometry.voxels import Voxels, voxelize
+from pointgraph.models.hierarchy import Hierarchy, Level
+from pointgraph.models.ptv3.variants import VARIANTS
+from pointgraph.patterns.serialized import Patches, highest_cells
+
+STEM_SIZE = 5
+
+
+class LevelPlan(NamedTuple):
+    """What the stages of one level need."""
+
+    stride: int
+    """How many cells of the finer level go along one of this level's."""
+    patch_size: int
+    attention_depth: int
+    """Most blocks that attend in one stage."""
+    convolves: bool
+
+
+class Grid(NamedTuple):
+    """The settings that decide a model's geometry."""
+
+    variant: str
+    voxel_size: float
+    origin: tuple[float, ...] | None
+    orders: tuple[str, ...]
+    levels: tuple[LevelPlan, ...]
+
+
+@torch.compiler.disable
+def build_hierarchy(grid: Grid, pos: Tensor, clouds: Clouds, cells: Tensor | None, may_shuffle: bool) -> Hierarchy:
+    """The levels of points, or of voxels with checked `cells`. Unless it `may_shuffle`, unused orders are left out."""
+    variant, batch = VARIANTS[grid.variant], None if clouds.is_single else clouds.batch.clone()
+    if check_points("pos", pos).shape[1] != 3:
+        raise ValueError(f"`pos` must have shape (N, 3), got {tuple(pos.shape)}")
+    hierarchy = Hierarchy([], pos, clouds.count, grid)
+    voxels: Voxels | None = None
+    if cells is None:  # Each voxel keeps a real point, as in the authors' sampling.
+        cells = _find_cells(grid, pos, clouds)
+        voxels = voxelize(cells, 1, batch)
+        cells, pos = cells[voxels.first], pos[voxels.first]
+
+    highest = None
+    for index, plan in enumerate(grid.levels):
+        if index:
+            voxels = voxelize(cells, plan.stride, batch, origin=0)
+            cells, pos = cells[voxels.first] // plan.stride, voxels.centroids(pos)
+        if batch is not None and voxels is not None:
+            batch = voxels.batch
+        clouds = Clouds(batch, len(cells), cells.device)
+        if highest is not None and voxels is not None and variant.inherits_cube:
+            highest = highest.expand_as(voxels.index)[voxels.first] // plan.stride
+        else:
+            highest = highest_cells(cells, clouds) + variant.spare_cells
+
+        level = Level(voxels, pos, batch)
+        if index == 0 and variant.has_conv_stem:
+            level.parts["stem"] = Taps(cells, batch, STEM_SIZE)
+        if plan.convolves:
+            level.parts["taps"] = Taps(cells, batch)
+        if plan.attention_depth:
+            for order in grid.orders if may_shuffle else grid.orders[: plan.attention_depth]:
+                level.parts[order] = Patches(plan.patch_size, order).of_cells(cells, clouds, highest)
+            if variant.rotates_by_cells:
+                level.parts["cells"] = cells.float()
+        hierarchy.levels.append(level)
+    return hierarchy
+
+
+def _find_cells(grid: Grid, pos: Tensor, clouds: Clouds) -> Tensor:
+    """Each point's cell, counted from the lowest of its cloud."""
+    pos = widest(pos.detach())
+    if not len(pos):
+        return pos.long()
+    corner = lowest_corners(pos, clouds) if grid.origin is None else pos.new_tensor(grid.origin)
+    cells = ((pos - corner) / grid.voxel_size).floor_()
+    cells = cells - lowest_corners(cells, clouds)
+    if not (highest := float(cells.max())) <= MAX_CELL:
+        raise ValueError(
+            f"`voxel_size` {grid.voxel_size} makes a cloud {highest + 1:,.0f} voxels long, past the limit of "
+            f"{MAX_CELL + 1:,}; use larger voxels or drop outliers"
+        )
+    return cells.long()
