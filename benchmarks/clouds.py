@@ -19,13 +19,15 @@ def _trained(*modules: nn.Module) -> list[torch.Tensor]:
     return [parameter for module in modules for parameter in module.parameters()]
 
 
-def ragged(shape: tuple, targets: tuple | None = None, dtype: torch.dtype = torch.float32) -> Contest:
-    """128 channels, 4 heads. With `targets` the peer pads; without, it loops."""
+def ragged(
+    shape: tuple, targets: tuple = NEVER_SLOWER, pads: bool = False, dtype: torch.dtype = torch.float32
+) -> Contest:
+    """128 channels, 4 heads. The peer `pads` the clouds, or else loops over them."""
     batch = cloud_ids(*shape)
     x, ours = torch.randn(len(batch), 128, dtype=dtype, requires_grad=True), pg.Attention(128, 4, True).to(dtype)
-    peer = (PaddedAttention if targets else LoopAttention)(128, 4).to(dtype)
-    peers = {"padding" if targets else "SDPA loop": partial(peer, x, batch if targets else batch.bincount().tolist())}
-    return Contest(lambda: ours(x, batch=batch), peers, targets or NEVER_SLOWER, [x, *_trained(ours, peer)])
+    peer = (PaddedAttention if pads else LoopAttention)(128, 4).to(dtype)
+    peers = {"padding" if pads else "SDPA loop": partial(peer, x, batch if pads else batch.bincount().tolist())}
+    return Contest(lambda: ours(x, batch=batch), peers, targets, [x, *_trained(ours, peer)])
 
 
 def windows(size: int) -> Contest:
@@ -37,9 +39,14 @@ def windows(size: int) -> Contest:
 
 
 def dense(
-    kind: str, shape: tuple[int, int, int], targets: tuple = NEVER_SLOWER, masked: bool = False, dropout: float = 0.0
+    kind: str,
+    shape: tuple[int, int, int],
+    targets: tuple = NEVER_SLOWER,
+    masked: bool = False,
+    dropout: float = 0.0,
+    only: str | None = None,
 ) -> Contest:
-    """Without `dropout`, modules stay in eval mode, where `torch.nn` has its fused path."""
+    """Against every peer, or `only` one. Without `dropout`, eval mode lets `torch.nn` take its fused path."""
     from torch_pointcloud import layers as pointcloud
 
     _, length, dim = shape
@@ -52,7 +59,10 @@ def dense(
         "Attention": lambda: (pg.Attention(dim, heads), {"torch_pointcloud": pointcloud.Attention(dim, heads)}),
         "block": lambda: (
             pg.TransformerBlock(dim, heads),
-            {"torch_pointcloud": pointcloud.TransformerBlock(dim, heads)},
+            {
+                "torch.nn": nn.TransformerEncoderLayer(*detr, activation="gelu", norm_first=True, batch_first=True),
+                "torch_pointcloud": pointcloud.TransformerBlock(dim, heads),
+            },
         ),
         "encoder layer": lambda: (
             pg.TransformerEncoderLayer(*detr, batch_first=True),
@@ -77,7 +87,7 @@ def dense(
             return partial(module, by_length[:128], by_length)
         return partial(module, by_length if (kind, name) == ("encoder layer", "torch_pointcloud") else x, mask)
 
-    calls = {name: call(name, module) for name, module in peers.items()}
+    calls = {name: call(name, module) for name, module in peers.items() if only in (None, name)}
     return Contest(call("ours", ours), calls, targets, [x, by_length, *_trained(ours, *peers.values())])
 
 
@@ -95,26 +105,26 @@ def detector_decoder() -> Contest:
     return Contest(lambda: ours(tgt, memory, memory_batch=batch), {"torch.nn": padded}, NEVER_SLOWER, inputs)
 
 
-_KINDS = "Attention", "block", "encoder layer", "encoder", "decoder layer"
 CONTESTS: dict[str, Callable[[], Contest]] = {
-    "32 clouds of 50 to 4,000": partial(ragged, (32, 50, 4000, True), (7, 7)),
-    "1,000 clouds of 8 to 64": partial(ragged, (1000, 8, 64), (3, 3)),
-    "32 clouds of 50 to 4,000, against a loop": partial(ragged, (32, 50, 4000, True)),
+    "32 clouds of 50 to 4,000": partial(ragged, (32, 50, 4000, True), (7, 7), pads=True),
+    "1,000 clouds of 8 to 64": partial(ragged, (1000, 8, 64), (3, 3), pads=True),
+    "32 clouds of 50 to 4,000, against a loop": partial(ragged, (32, 50, 4000, True), (1.5, 1.5)),
     "1,000 clouds of 8 to 64, against a loop": partial(ragged, (1000, 8, 64)),
     "8 clouds of 900 to 1,100, against a loop": partial(ragged, (8, 900, 1100)),
     "4 clouds of 20 to 80, against a loop": partial(ragged, (4, 20, 80)),
-    **{f"block, tile, `Window({size})`": partial(windows, size) for size in (64, 512)},
+    **{f"block, tile, `Window({size})`": partial(windows, size) for size in (64, 512, 1024)},
     "decoder of 3, dense queries, ragged memory": detector_decoder,
-    "dense block, (2, 2048, 384)": partial(dense, "block", (2, 2048, 384), (1.7, 1.7)),
+    "dense block, (2, 2048, 384)": partial(dense, "block", (2, 2048, 384), (2, 2), only="torch_pointcloud"),
+    "dense block, (2, 2048, 384), against torch.nn": partial(dense, "block", (2, 2048, 384), only="torch.nn"),
+    **{f"dense block, {shape}": partial(dense, "block", shape) for shape in [(8, 512, 768), (32, 128, 384)]},
     **{
         f"dense {kind}, {shape}": partial(dense, kind, shape)
         for shape in [(2, 64, 384), (8, 512, 128)]
-        for kind in _KINDS
+        for kind in ("block", "encoder layer", "decoder layer")
     },
-    **{
-        f"dense encoder layer, {shape}": partial(dense, "encoder layer", shape)
-        for shape in [(4, 100, 256), (4, 256, 768)]
-    },
+    "dense Attention, (2, 64, 384)": partial(dense, "Attention", (2, 64, 384)),
+    "dense encoder, (8, 512, 128)": partial(dense, "encoder", (8, 512, 128)),
+    "dense encoder layer, (4, 100, 256)": partial(dense, "encoder layer", (4, 100, 256)),
     "dense encoder layer, (8, 512, 128), dropout 0.1": partial(dense, "encoder layer", (8, 512, 128), dropout=0.1),
     "dense encoder layer, (8, 512, 128), bool mask": partial(dense, "encoder layer", (8, 512, 128), masked=True),
 }
