@@ -15,7 +15,8 @@ from torch import Tensor
 from pointgraph.kernels.cpu.runtime import threads
 from pointgraph.kernels.cpu.runtime.jit import DTYPES, Const, Kernel, as_rows
 from pointgraph.kernels.cpu.runtime.simd import (
-    exp,
+    LOG2_E,
+    exp2,
     full,
     load,
     prefetch,
@@ -31,7 +32,9 @@ from pointgraph.kernels.operands import Gradients, GraphAttention, Results, prec
 
 __all__ = ["DTYPES", "allocate", "backward", "forward"]
 SAVED = (2,)
-_REGISTER_BUDGET = 128  # Channels handled at once: more would spill out of the registers.
+# Channels in one pass over a row's edges. With 16 registers some sums spill, but the passes wait on memory, so narrower
+# ones are slower.
+_MOST_CHANNELS = 128
 _LEAST_WORK, _USUAL_WORK = 2**17, 2**21  # Of a task, in edges x channels.
 _LOOKAHEAD = 16  # Edges between asking for a row and using it.
 
@@ -92,7 +95,7 @@ def _forward(
             store(scratch, 0, count * heads, full(weights, pack_width, -np.inf))
             totals = full(weights, pack_width, 0)
             for i in range(0, count, pack):
-                packed = exp(load(scratch, 0, i * heads, pack_width) - tile(top, pack))
+                packed = exp2((load(scratch, 0, i * heads, pack_width) - tile(top, pack)) * LOG2_E)
                 store(scratch, 0, i * heads, packed)
                 totals += packed
             total = sum_tiles(totals, heads)
@@ -241,7 +244,7 @@ def _no_weights(heads: int, precise: torch.dtype) -> tuple[ndarray, float]:
 @cache
 def _shape_constants(num_heads: int, size: int, features: int) -> tuple[Const, ...]:
     """Heads handled at once; a head's and their joint width, in channels and in edge features; edges in one `exp`."""
-    most = max(_REGISTER_BUDGET // max(size, features), 1)
+    most = max(_MOST_CHANNELS // max(size, features), 1)
     heads = next(count for count in range(min(most, 16), 0, -1) if num_heads % count == 0)
     pack = 1 << (16 // heads).bit_length() - 1
     return tuple(map(Const, (heads, size, heads * size, features, heads * features, pack, pack * heads)))

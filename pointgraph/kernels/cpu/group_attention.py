@@ -1,10 +1,12 @@
 """Attention within groups of any size (clouds or windows), with no padding and no matrix of weights.
 
 A tile of queries lies across the vector lanes while blocks of keys stream past, so the running softmax needs no
-reduction across lanes. Each output has one writer and a fixed order of summation.
+reduction across lanes. Each output has one writer and a fixed order of summation. Logits are in base 2, whose powers
+are the cheapest.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +15,49 @@ from torch import Tensor
 
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.runtime.jit import DTYPES, Const, Kernel, as_rows, helper, routine
-from pointgraph.kernels.cpu.runtime.simd import Lanes, exp, full, load, store, sum_runs, uniform, where
+from pointgraph.kernels.cpu.runtime.simd import (
+    LOG2_E,
+    Lanes,
+    exp2,
+    full,
+    load,
+    maximum,
+    store,
+    sum_runs,
+    uniform,
+    where,
+)
 from pointgraph.kernels.memory import empty, unexpanded
 from pointgraph.kernels.operands import Gradients, GroupAttention, Results, dropout_scale, precise_dtype
 
 __all__ = ["DTYPES", "allocate", "backward", "forward"]
 SAVED = 0, 1
 allocate = GroupAttention.allocate
-_KEY_BLOCK = 64
+_KEY_BLOCK = 3072 // LANES  # A block's weights take 12 kB, so that backward's two stay in the nearest cache.
 _QUERIES_PER_ITEM = 512
-_LEAST_WORK, _MOST_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
+_LEAST_WORK, _USUAL_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
+_MOST_TASKS = 32  # For each thread.
+
+
+class _Inputs(NamedTuple):
+    """A `GroupAttention` as arrays, with its work cut up by `_plan`. An absent order or bias is empty.
+
+    The mask and the seeds come beside it: Numba leaves out the code for an absent one only if it is an argument.
+    """
+
+    items: ndarray
+    cuts: ndarray
+    query: ndarray
+    key: ndarray
+    value: ndarray
+    bias: ndarray
+    query_ptr: ndarray
+    query_order: ndarray
+    key_ptr: ndarray
+    key_order: ndarray
+    scale: float
+    dropout_p: float
+    kept_scale: float
 
 
 @routine
@@ -44,21 +79,20 @@ def _gather(source: ndarray, order: ndarray, first: int, count: int, column: int
 
 
 @helper
-def _logits(
-    zeros: Lanes,
-    keys: ndarray,
-    count: int,
-    size: int,
-    tile: ndarray,
-    bias: ndarray,
-    order: ndarray,
-    first: int,
-    out: ndarray,
-) -> None:
-    multiply(zeros, keys, count, size, tile, 0, out, False)
-    if len(bias):
-        for j in range(count):
-            store(out, j, 0, load(out, j, 0, zeros) + bias[_row(order, first + j)])
+def _add_to_logits(logits: ndarray, key: int, natural: Lanes) -> None:
+    """Add a term in base e. A finite one stays finite: a row of the lowest number attends to everything alike."""
+    highest = full(logits, LANES, np.finfo(logits.dtype).max)
+    term = maximum(0 - highest, natural * LOG2_E)
+    term = where(natural * 0 == 0, where(term > highest, highest, term), natural)
+    store(logits, key, 0, load(logits, key, 0, LANES) + term)
+
+
+@helper
+def _add_bias(bias: ndarray, order: ndarray, first: int, count: int, logits: ndarray) -> None:
+    for j in range(count if len(bias) else 0):
+        term = bias[_row(order, first + j)]
+        if term != 0:
+            _add_to_logits(logits, j, full(logits, LANES, term))
 
 
 @helper
@@ -68,7 +102,7 @@ def _add_mask(
     transpose(mask, used, count, scratch)
     for j in range(count):
         if not len(bias) or bias[_row(order, first + j)] != -np.inf:  # Padding stays shut whatever the mask holds.
-            store(logits, j, 0, load(logits, j, 0, LANES) + load(scratch, j, 0, LANES))
+            _add_to_logits(logits, j, load(scratch, j, 0, LANES))
 
 
 @helper
@@ -92,7 +126,8 @@ def _plan(
     count = tasks = work = total = 0
     for group in range(len(query_ptr) - 1):
         total += (query_ptr[group + 1] - query_ptr[group] + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16)
-    enough = min(max(total * heads * size // threads, _LEAST_WORK), _MOST_WORK)
+    share = total * heads * size // threads
+    enough = max(min(share, _USUAL_WORK), _LEAST_WORK, share // _MOST_TASKS)
     for group in range(len(query_ptr) - 1):
         for head in range(heads):
             for first in range(query_ptr[group], max(query_ptr[group + 1], query_ptr[group] + 1), span):
@@ -112,46 +147,38 @@ def _most_keys(items: ndarray, first: int, last: int, key_ptr: ndarray) -> int:
     most = 0
     for item in range(first, last):
         most = max(most, key_ptr[items[item, 0] + 1] - key_ptr[items[item, 0]])
-    return most + 8
+    return most
 
 
 @Kernel
 def _forward(
     task: int,
     _: int,
-    items: ndarray,
-    cuts: ndarray,
-    query_ptr: ndarray,
-    query_order: ndarray,
-    key_ptr: ndarray,
-    key_order: ndarray,
-    query: ndarray,
-    key: ndarray,
-    value: ndarray,
-    bias: ndarray,
+    inputs: _Inputs,
     mask: ndarray | None,
     query_seeds: ndarray | None,
     key_seeds: ndarray | None,
     out: ndarray,
     statistics: ndarray,
-    scale: float,
-    dropout_p: float,
-    kept_scale: float,
     lowest: float,
     size: Const,
     padded: Const,
 ) -> None:
+    items, cuts, query, key, value, bias, query_ptr, query_order, key_ptr, key_order = inputs[:10]
+    scale, dropout_p, kept_scale = inputs[10:]
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
-    keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
-    rows, weights = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
+    keys, values = aligned_empty(most, size, statistics.dtype), aligned_empty(most, size, statistics.dtype)
+    rows, weights = _aligned_zeros(LANES, padded, statistics), aligned_empty(_KEY_BLOCK, LANES, statistics.dtype)
     tile, mixed = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(padded, LANES, statistics)
     zeros, head_zeros = full(statistics, LANES, 0), full(statistics, size, 0)
-    mask_tile, seed_tile = _aligned_zeros(_KEY_BLOCK, LANES, statistics), np.zeros((1, LANES), np.int32)
+    mask_tile = _aligned_zeros(0 if mask is None else _KEY_BLOCK, LANES, statistics)
+    seed_tile = np.zeros((1, LANES), np.int32)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
         first_key, num_keys = key_ptr[group], key_ptr[group + 1] - key_ptr[group]
-        _gather(key, key_order, first_key, num_keys, head * size, head_zeros, keys)
-        _gather(value, key_order, first_key, num_keys, head * size, head_zeros, values)
+        if item == cuts[task] or items[item, 2] == query_ptr[group]:  # Or else the last item had the same keys.
+            _gather(key, key_order, first_key, num_keys, head * size, head_zeros, keys)
+            _gather(value, key_order, first_key, num_keys, head * size, head_zeros, values)
         for first in range(items[item, 2], items[item, 3], LANES):
             used = min(LANES, items[item, 3] - first)
             if query_seeds is not None:
@@ -159,22 +186,24 @@ def _forward(
             _gather(query, query_order, first, used, head * size, head_zeros, rows)
             transpose(rows, used, size, tile)
             for channel in range(size):
-                store(tile, channel, 0, load(tile, channel, 0, zeros) * scale)
+                store(tile, channel, 0, load(tile, channel, 0, zeros) * (scale * LOG2_E))
                 store(mixed, channel, 0, zeros)
             top, total = zeros + lowest, zeros  # Finite, so that a row of -inf gives zeros and not NaN.
             for block in range(0, num_keys, _KEY_BLOCK):
                 count = min(_KEY_BLOCK, num_keys - block)
-                _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
+                peak = multiply(zeros, keys[block:], count, size, tile, 0, weights, False)
+                _add_bias(bias, key_order, first_key + block, count, weights)
                 if mask is not None:
                     corner = mask[group, head, first - query_ptr[group] :, block:]
                     _add_mask(corner, used, count, bias, key_order, first_key + block, mask_tile, weights)
-                previous = top
+                if mask is not None or len(bias):
+                    peak = top
+                    for j in range(count):
+                        peak = maximum(load(weights, j, 0, zeros), peak)
+                previous, top = top, maximum(peak, top)
+                shrink, added = exp2(previous - top), zeros
                 for j in range(count):
-                    logit = load(weights, j, 0, zeros)
-                    top = where(logit > top, logit, top)
-                shrink, added = exp(previous - top), zeros
-                for j in range(count):
-                    weight = exp(load(weights, j, 0, zeros) - top)
+                    weight = exp2(load(weights, j, 0, zeros) - top)
                     added += weight
                     if key_seeds is not None:
                         seed = key_seeds[_row(key_order, first_key + block + j), head]
@@ -200,16 +229,7 @@ def _forward(
 def _backward(
     task: int,
     _: int,
-    items: ndarray,
-    cuts: ndarray,
-    query_ptr: ndarray,
-    query_order: ndarray,
-    key_ptr: ndarray,
-    key_order: ndarray,
-    query: ndarray,
-    key: ndarray,
-    value: ndarray,
-    bias: ndarray,
+    inputs: _Inputs,
     mask: ndarray | None,
     query_seeds: ndarray | None,
     key_seeds: ndarray | None,
@@ -221,22 +241,23 @@ def _backward(
     grad_value: ndarray,
     grad_bias: ndarray | None,
     grad_mask: ndarray | None,
-    scale: float,
-    dropout_p: float,
-    kept_scale: float,
     size: Const,
     padded: Const,
     piece: Const,
 ) -> None:
+    items, cuts, query, key, value, bias, query_ptr, query_order, key_ptr, key_order = inputs[:10]
+    scale, dropout_p, kept_scale = inputs[10:]
     most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
-    keys, values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
+    keys, values = aligned_empty(most, size, statistics.dtype), aligned_empty(most, size, statistics.dtype)
     grad_keys, grad_values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
     queries, upstream = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(LANES, padded, statistics)
     tile, upstream_tile = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(padded, LANES, statistics)
-    weights, grads = _aligned_zeros(_KEY_BLOCK, LANES, statistics), _aligned_zeros(_KEY_BLOCK, LANES, statistics)
+    weights = aligned_empty(_KEY_BLOCK, LANES, statistics.dtype)
+    grads = aligned_empty(_KEY_BLOCK, LANES, statistics.dtype)
     grad_tile, by_query = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(3, LANES, statistics)
     zeros, head_zeros, piece_zeros = full(statistics, LANES, 0), full(statistics, size, 0), full(statistics, piece, 0)
-    mask_tile, seed_tile = _aligned_zeros(_KEY_BLOCK, LANES, statistics), np.zeros((1, LANES), np.int32)
+    mask_tile = _aligned_zeros(0 if mask is None else _KEY_BLOCK, LANES, statistics)
+    seed_tile = np.zeros((1, LANES), np.int32)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
         column, first_key, num_keys = head * size, key_ptr[group], key_ptr[group + 1] - key_ptr[group]
@@ -254,7 +275,7 @@ def _backward(
             transpose(queries, used, size, tile)
             transpose(upstream, used, size, upstream_tile)
             for channel in range(size):
-                store(tile, channel, 0, load(tile, channel, 0, zeros) * scale)
+                store(tile, channel, 0, load(tile, channel, 0, zeros) * (scale * LOG2_E))
                 store(grad_tile, channel, 0, zeros)
             for i in range(used):
                 row = _row(query_order, first + i)
@@ -263,13 +284,14 @@ def _backward(
             top, inverse, mean = load(by_query, 0, 0, zeros), load(by_query, 1, 0, zeros), load(by_query, 2, 0, zeros)
             for block in range(0, num_keys, _KEY_BLOCK):
                 count = min(_KEY_BLOCK, num_keys - block)
-                _logits(zeros, keys[block:], count, size, tile, bias, key_order, first_key + block, weights)
+                multiply(zeros, keys[block:], count, size, tile, 0, weights, False)
+                _add_bias(bias, key_order, first_key + block, count, weights)
                 if mask is not None:
                     corner = mask[group, head, first - query_ptr[group] :, block:]
                     _add_mask(corner, used, count, bias, key_order, first_key + block, mask_tile, weights)
                 multiply(zeros, values[block:], count, size, upstream_tile, 0, grads, False)
                 for j in range(count):
-                    weight = exp(load(weights, j, 0, zeros) - top) * inverse
+                    weight = exp2(load(weights, j, 0, zeros) - top) * inverse
                     kept, grad = weight, load(grads, j, 0, zeros)
                     if key_seeds is not None:
                         seed = key_seeds[_row(key_order, first_key + block + j), head]
@@ -305,16 +327,28 @@ def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: obj
     items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
     tasks = _plan(query_ptr, key_ptr, heads, size, span, torch.get_num_threads(), items, cuts)
     query_order, key_order = (
-        cuts[:0] if order is None else order for order in (operands.query_order, operands.key_order)
+        cuts[:0] if order is None else order.numpy() for order in (operands.query_order, operands.key_order)
     )
     precise, key_bias, mask = precise_dtype(operands.query), operands.key_bias, operands.mask
-    bias = np.empty(0, f"f{precise.itemsize}") if key_bias is None else key_bias.to(precise)
+    bias = np.empty(0, f"f{precise.itemsize}") if key_bias is None else key_bias.to(precise).numpy(force=True)
     if mask is not None:
         rows = unexpanded(mask).to(precise).expand(-1, -1, -1, mask.shape[3])
         rows = rows if rows.stride(3) == 1 else rows.contiguous()
         mask = rows.expand(len(query_ptr) - 1, heads, count if rows.shape[2] == 1 else -1, -1)
-    inputs = *map(as_rows, operands[:3]), bias, mask, operands.query_seeds, operands.key_seeds
-    kernel.parallel(tasks, 1, items, cuts, query_ptr, query_order, key_ptr, key_order, *inputs, *arguments)
+    inputs = _Inputs(
+        items,
+        cuts,
+        *map(as_rows, operands[:3]),
+        bias,
+        query_ptr,
+        query_order,
+        key_ptr,
+        key_order,
+        float(operands.scale),
+        float(operands.dropout_p),
+        dropout_scale(operands.dropout_p),
+    )
+    kernel.parallel(tasks, 1, inputs, mask, operands.query_seeds, operands.key_seeds, *arguments)
 
 
 def _widths(size: int) -> tuple[Const, Const, Const]:
@@ -329,9 +363,8 @@ def serves(query: Tensor) -> bool:
 
 
 def forward(operands: GroupAttention, results: Results) -> None:
-    numbers = operands.scale, operands.dropout_p, dropout_scale(operands.dropout_p)
     lowest, widths = torch.finfo(precise_dtype(operands.query)).min, _widths(operands.query.shape[2])[:2]
-    _launch(_forward, _QUERIES_PER_ITEM, operands, *map(as_rows, results), *numbers, lowest, *widths)
+    _launch(_forward, _QUERIES_PER_ITEM, operands, *map(as_rows, results), lowest, *widths)
 
 
 def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
@@ -340,8 +373,7 @@ def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Re
     grads = {name: empty(tensor.shape, tensor) for name, tensor in zip(operands._fields, operands[:3], strict=False)}
     grad_bias = statistics.new_zeros(len(operands.key), heads) if "key_bias" in wanted else None
     arrays = *map(as_rows, (*saved, grad_results[0], *grads.values())), grad_bias
-    numbers = operands.scale, operands.dropout_p, dropout_scale(operands.dropout_p), *_widths(size)
     grad_mask = operands.run_backward(
-        lambda part, cells: _launch(_backward, count + 1, part, *arrays, cells, *numbers), wanted
+        lambda part, cells: _launch(_backward, count + 1, part, *arrays, cells, *_widths(size)), wanted
     )
     return {**grads, "mask": grad_mask, "key_bias": None if grad_bias is None else grad_bias.sum(1)}

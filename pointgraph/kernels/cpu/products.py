@@ -4,7 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from pointgraph.kernels.cpu.runtime.jit import helper, routine
-from pointgraph.kernels.cpu.runtime.simd import Lanes, multiply_rows, rows_in_registers, transpose_square
+from pointgraph.kernels.cpu.runtime.simd import Lanes, maximum, multiply_rows, rows_in_registers, transpose_square
 from pointgraph.kernels.cpu.runtime.target import REGISTERS
 
 LANES = REGISTERS.lanes
@@ -36,16 +36,17 @@ def transpose(source: ndarray, rows: int, columns: int, out: ndarray) -> None:
 @helper
 def multiply(
     zeros: Lanes, left: ndarray, rows: int, depth: int, right: ndarray, column: int, out: ndarray, add: bool
-) -> None:
-    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns.
+) -> Lanes:
+    """`out[:rows] (+)= left[:rows, :depth] @ right[:depth]` on one vector's columns, at best `LANES` of them.
 
-    It is fastest with `LANES` of them. A row's sum does not depend on how many rows there are.
+    It returns the largest value of each column, which costs nothing if it goes unread.
     """
     tall, short = rows_in_registers(zeros, _TALL), rows_in_registers(zeros, _SHORT)
-    row, stop = 0, np.int64(rows)
+    row, stop, top = 0, np.int64(rows), zeros - np.inf
     while stop - row > max(tall, 2 * short) or short < stop - row <= tall:
-        multiply_rows(zeros, left, row, stop, depth, right, column, out, add, tall)
+        top = maximum(multiply_rows(zeros, left, row, stop, depth, right, column, out, add, tall), top)
         row += tall
-    while row < stop:  # Short blocks finish any even number of rows without waste.
-        multiply_rows(zeros, left, row, stop, depth, right, column, out, add, short)
+    while row < stop:  # Short blocks waste less on the last rows.
+        top = maximum(multiply_rows(zeros, left, row, stop, depth, right, column, out, add, short), top)
         row += short
+    return top

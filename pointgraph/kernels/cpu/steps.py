@@ -6,63 +6,109 @@ No step reduces across lanes, so any width runs at full speed.
 import math
 
 import numpy as np
+from numba import carray
 from numpy import ndarray
 
+from pointgraph.kernels.cpu.products import LANES
 from pointgraph.kernels.cpu.runtime.jit import helper
-from pointgraph.kernels.cpu.runtime.simd import Lanes, exp, full, load, sqrt, store, uniform, where
+from pointgraph.kernels.cpu.runtime.simd import (
+    LOG2_E,
+    Lanes,
+    exp2,
+    full,
+    load,
+    magnitude,
+    pointer,
+    polynomial,
+    sqrt,
+    squared,
+    store,
+    uniform,
+    where,
+)
 
 TILE = 32
 ACTIVATIONS = {name: code for code, name in enumerate(["identity", "relu", "silu", "gelu", "tanh gelu"])}
 IDENTITY, RELU, SILU, GELU, _ = ACTIVATIONS.values()
 
-# The normal distribution's tail is `exp(-x**2 / 2)` times this polynomial in `1 / (1 + 0.28 x)`: a least-squares fit,
-# within 4e-8.
-_TAIL = 0.116551605, 0.0674672296, 0.26858605, -0.236115081, 0.389050484, -0.105540252
+# Fits on 0 <= x <= 6, with no division and no exponential. The normal distribution's tail is the eighth power of the
+# first polynomial, and GELU's slope at -x is the tail times the second. In float32 they leave GELU within 1.1e-7.
+_TAIL_ROOT = (
+    0.917004049,
+    -0.0914578512,
+    -0.0319262557,
+    -0.000675422081,
+    0.00150785467,
+    3.23187087e-05,
+    -5.96294885e-05,
+    7.37530581e-06,
+    -2.88879647e-07,
+)
+_SLOPE_BY_TAIL = (
+    1.00000012,
+    -0.797893465,
+    -0.636514068,
+    -0.109471403,
+    0.020117797,
+    -0.000954702962,
+    -0.000544529525,
+    0.000135922703,
+    -1.05322388e-05,
+)
+_TAIL_END = 6
 _DENSITY = 1 / math.sqrt(2 * math.pi)
 _TANH_LINEAR, _TANH_CUBIC = 4 * _DENSITY, 4 * _DENSITY * 0.044715
 
 
 @helper
-def _magnitude(x: Lanes) -> Lanes:
-    return where(x < 0, 0 - x, x)
+def _gelu(x: Lanes) -> tuple[Lanes, Lanes]:
+    """The value and the slope."""
+    distance = where(magnitude(x) > _TAIL_END, _TAIL_END, magnitude(x))
+    tail = squared(squared(squared(polynomial(distance, _TAIL_ROOT))))
+    slope = tail * polynomial(distance, _SLOPE_BY_TAIL)
+    return where(x < 0, 0, x) - distance * tail, where(x < 0, slope, 1 - slope)
 
 
 @helper
-def _normal_gate(x: Lanes) -> tuple[Lanes, Lanes]:
-    """The normal distribution function, and its slope."""
-    t, bell = 1 / (1 + 0.28 * _magnitude(x)), exp(x * x * -0.5)
-    tail = (((((_TAIL[5] * t + _TAIL[4]) * t + _TAIL[3]) * t + _TAIL[2]) * t + _TAIL[1]) * t + _TAIL[0]) * t * bell
-    return where(x < 0, tail, 1 - tail), bell * _DENSITY
-
-
-@helper
-def _logistic_gate(x: Lanes, inner_slope: Lanes | int) -> tuple[Lanes, Lanes]:
-    small = exp(0 - _magnitude(x))
+def _gated(x: Lanes, inner: Lanes, inner_slope: Lanes | int) -> tuple[Lanes, Lanes]:
+    """`x * sigmoid(inner)`, and its slope."""
+    small = exp2(magnitude(inner) * -LOG2_E)
     large = 1 / (1 + small)
-    return where(x < 0, small * large, large), small * large * large * inner_slope
+    gate = where(inner < 0, small * large, large)
+    return x * gate, gate + x * (small * large * large * inner_slope)
+
+
+@helper
+def _in_registers(tile: ndarray) -> ndarray:
+    """A view with `LANES` columns, for steps whose values would not fit in the registers for a whole row."""
+    return carray(pointer(tile.ctypes.data, np.float32(0)), (tile.size // LANES, LANES))
 
 
 @helper
 def activate(kind: int, tile: ndarray, slopes: ndarray) -> None:
     """`slopes` gets the derivatives, if it has rows."""
-    ones = full(tile, TILE, 1)
-    for channel in range(len(tile)):
-        x = load(tile, channel, 0, TILE)
+    values, derivatives = _in_registers(tile), _in_registers(slopes)
+    ones = full(tile, LANES, 1)
+    if kind == GELU and not len(slopes):  # The usual case has a loop of its own, which keeps its constants at hand.
+        for place in range(len(values)):
+            store(values, place, 0, _gelu(load(values, place, 0, LANES))[0])
+        return
+    for place in range(len(values)):
+        x = load(values, place, 0, LANES)
         if kind == GELU:
-            gate, slope = _normal_gate(x)
+            value, slope = _gelu(x)
+        elif kind == IDENTITY:
+            value, slope = x, ones
+        elif kind == RELU:
+            value, slope = where(x < 0, 0, x), where(x > 0, ones, 0)
         elif kind == SILU:
-            gate, slope = _logistic_gate(x, 1)
-        elif kind <= RELU:
-            store(tile, channel, 0, where(x < 0, 0, x) if kind == RELU else x)
-            if len(slopes):
-                store(slopes, channel, 0, where(x > 0, ones, 0) if kind == RELU else ones)
-            continue
+            value, slope = _gated(x, x, 1)
         else:
             inner, inner_slope = x * (_TANH_LINEAR + _TANH_CUBIC * x * x), _TANH_LINEAR + 3 * _TANH_CUBIC * x * x
-            gate, slope = _logistic_gate(inner, inner_slope)
-        store(tile, channel, 0, x * gate)
+            value, slope = _gated(x, inner, inner_slope)
+        store(values, place, 0, value)
         if len(slopes):
-            store(slopes, channel, 0, gate + x * slope)
+            store(derivatives, place, 0, slope)
 
 
 @helper

@@ -2,13 +2,13 @@ import numpy as np
 import torch
 
 from pointgraph.kernels.cpu.runtime.jit import Kernel
-from pointgraph.kernels.cpu.runtime.simd import exp, load, store
+from pointgraph.kernels.cpu.runtime.simd import exp2, load, store
 
 
 @Kernel
-def _exp(x, out):
+def _exp2(x, out):
     for row in range(len(x)):
-        store(out, row, 0, exp(load(x, row, 0, 8)))
+        store(out, row, 0, exp2(load(x, row, 0, 8)))
 
 
 @Kernel
@@ -17,13 +17,13 @@ def _copy(x, out):
         store(out, row, 0, load(x, row, 0, 8))
 
 
-def test_exp_is_within_two_ulps():
-    x = np.linspace(-87, 0, 800_000, dtype=np.float32).reshape(-1, 8)
+def test_exp2_is_within_two_ulps():
+    x = np.linspace(-126, 0, 800_000, dtype=np.float32).reshape(-1, 8)
     x[0, :3] = -np.inf, -1e30, np.nan
     out = np.empty_like(x)
-    _exp(x, out)
+    _exp2(x, out)
     assert out[0, :2].tolist() == [0, 0] and np.isnan(out[0, 2])
-    assert np.abs(out[1:] / np.exp(x[1:].astype(np.float64)) - 1).max() < 2 * 2.0**-23
+    assert np.abs(out[1:] / np.exp2(x[1:].astype(np.float64)) - 1).max() < 2 * 2.0**-23
 
 
 def test_bfloat16_rounds_as_torch_does():

@@ -69,9 +69,16 @@ def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
     return array if array.strides[1] == array.itemsize else np.ascontiguousarray(array)
 
 
+def _kind(value: object) -> object:
+    """What decides its Numba type, and is far quicker to find."""
+    return (value.dtype, value.ndim, value.flags.c_contiguous) if type(value) is np.ndarray else type(value)
+
+
 def _numba_type(argument: Any) -> Any:
     if isinstance(argument, np.ndarray):
         return types.Array(numba.from_dtype(argument.dtype), argument.ndim, "C" if argument.flags.c_contiguous else "A")
+    if isinstance(argument, tuple):
+        return types.BaseTuple.from_types([*map(_numba_type, argument)], type(argument))
     return types.literal(int(argument)) if isinstance(argument, Const) else numba.typeof(argument)
 
 
@@ -146,7 +153,7 @@ class _Code:
 class Kernel:
     """Decorator for a Numba entry point. It takes CPU tensors, arrays, numbers, `Const`s and `None`.
 
-    It also takes tuples, as long as each argument keeps its length and its members' types.
+    It also takes named tuples of arrays, numbers and `None`, and plain tuples that keep their length and types.
     """
 
     def __init__(self, function: Any) -> None:
@@ -184,6 +191,8 @@ class Kernel:
                 key[index] = values[index]
             elif kind is np.ndarray or issubclass(kind, torch.Tensor):
                 array = values[index] = values[index] if kind is np.ndarray else _as_array(values[index])
-                key[index] = array.dtype, array.ndim, array.flags.c_contiguous
+                key[index] = _kind(array)
+            elif issubclass(kind, tuple):
+                key[index] = kind, *map(_kind, values[index])
         code = self._codes.get(signature := tuple(key))
         return code or self._codes.setdefault(signature, _Code(self._function, tuple(map(_numba_type, values)))), values

@@ -6,6 +6,7 @@ They are LLVM vectors, which LLVM cuts into whatever registers the machine has. 
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,10 @@ Lanes: TypeAlias = np.ndarray
 
 _I32 = ir.IntType(32)
 _FUSE = ("contract",)
+# The polynomial with the least relative error from `2 ** r` for `|r| <= 1 / 2`, among those that are exact at 0.
+_EXP2_SERIES = 1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647296
+LOG2_E = math.log2(math.e)
+"""`e ** x` is `exp2(x * LOG2_E)`. The factor can often join another, and so cost nothing."""
 
 
 def _padded(size: int) -> int:
@@ -100,6 +105,11 @@ def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vecto
 
 def _multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return builder.fadd(builder.fmul(left, right, flags=_FUSE), addend, flags=_FUSE)
+
+
+def _larger(builder: Any, first: Any, second: Any) -> Any:
+    """`second` where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
 def _compute_type(array: Any) -> Any:
@@ -206,6 +216,7 @@ def multiply_rows(
     """`out[rows] (+)= left[rows, :depth] @ right[:depth]` on one vector's columns, with all the sums in registers.
 
     The rows are `count` from `first` on. Those from `stop` on stand for the last one before it.
+    The result is the largest of them in each lane.
     """
     emit_load, emit_old = (load(array, first, column, zeros)[1] for array in (right, out))
     emit_store = store(out, first, column, zeros)[1]
@@ -228,11 +239,12 @@ def multiply_rows(
             for row, total in zip(rows, sums, strict=True):
                 old = emit_old(context, builder, result, row, column, None)
                 builder.store(builder.fadd(builder.load(total), old), total)
-        for row, total in zip(rows, sums, strict=True):
-            emit_store(context, builder, result, row, column, builder.load(total))
-        return context.get_dummy_value()
+        totals = [builder.load(total) for total in sums]
+        for row, total in zip(rows, totals, strict=True):
+            emit_store(context, builder, result, row, column, total)
+        return reduce(partial(_larger, builder), totals)
 
-    return types.none, emit
+    return zeros, emit
 
 
 @primitive
@@ -351,6 +363,12 @@ def where(mask: Any, if_true: Any, if_false: Any) -> Any:
 
 
 @primitive
+def maximum(first: Any, second: Any) -> Any:
+    """The larger of two vectors in each lane, or `second` where either is NaN."""
+    return first, lambda context, builder, left, right: _larger(builder, left, right)
+
+
+@primitive
 def bits(mask: Any) -> Any:
     """An integer with one bit for each true lane of a mask whose length is a power of two."""
 
@@ -372,6 +390,11 @@ def sqrt(vector: Any) -> Any:
 
 
 @primitive
+def magnitude(vector: Any) -> Any:
+    return vector, lambda context, builder, value: _call_llvm(builder, "fabs", value)
+
+
+@primitive
 def squared(vector: Any) -> Any:
     """Unlike `x * x`, this is rounded before it is added to anything, so every machine gets the same sum."""
     return vector, lambda context, builder, value: builder.fmul(value, value)
@@ -384,35 +407,42 @@ def largest(vector: Any) -> Any:
     def emit(context: Any, builder: Any, value: Any) -> Any:
         while half := value.type.count // 2:
             low, high = _pick(builder, value, range(half)), _pick(builder, value, range(half, 2 * half))
-            value = builder.select(builder.fcmp_ordered(">", low, high), low, high)
+            value = _larger(builder, low, high)
         return builder.extract_element(value, _I32(0))
 
     return vector.dtype, emit
 
 
+def _horner(builder: Any, x: Any, coefficients: list[Any]) -> Any:
+    return reduce(lambda total, coefficient: _multiply_add(builder, total, x, coefficient), reversed(coefficients))
+
+
 @primitive
-def exp(vector: Any) -> Any:
-    """`e ** x` for `x <= 0`. In float32 it is within 2 ulps, and 0 where the result would be subnormal."""
+def polynomial(vector: Any, coefficients: Any) -> Any:
+    """The value for a tuple of coefficients, the constant one first."""
+
+    def emit(context: Any, builder: Any, x: Any, values: Any) -> Any:
+        scalars = cgutils.unpack_tuple(builder, values)
+        return _horner(builder, x, [_as_vector(context, builder, each, coefficients.dtype, vector) for each in scalars])
+
+    return vector, emit
+
+
+@primitive
+def exp2(vector: Any) -> Any:
+    """`2 ** x` for `x <= 0`. In float32 it is within 2 ulps down to -126, and 0 below -126.5."""
 
     def emit(context: Any, builder: Any, x: Any) -> Any:
         if vector.dtype == types.float64:
-            return _call_llvm(builder, "exp", x)
-
-        def multiply_add(left: Any, right: Any, addend: Any) -> Any:
-            return builder.fadd(builder.fmul(left, right, flags=_FUSE), addend, flags=_FUSE)
-
-        # x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it, with the exponent's bias, in the lowest bits.
+            return _call_llvm(builder, "exp2", x)
+        x = _larger(builder, _constant(x, -127.0), x)  # With its bias, this exponent makes the number 0.
+        # Adding 1.5 * 2**23 rounds to an integer and leaves that, with the exponent's bias, in the lowest bits.
         magic = _constant(x, 1.5 * 2**23 + 127)
-        shifted = multiply_add(x, _constant(x, 1 / math.log(2)), magic)
-        n = builder.fsub(shifted, magic)
-        ln2_high = 355 / 512  # Few enough bits that n times it is exact.
-        r = multiply_add(n, _constant(x, ln2_high - math.log(2)), multiply_add(n, _constant(x, -ln2_high), x))
-        series = _constant(x, 1 / math.factorial(7))
-        for power in range(6, -1, -1):
-            series = multiply_add(series, r, _constant(x, 1 / math.factorial(power)))
+        shifted = builder.fadd(x, magic)
+        rest = builder.fsub(x, builder.fsub(shifted, magic))
+        series = _horner(builder, rest, [_constant(x, coefficient) for coefficient in _EXP2_SERIES])
         exponent = builder.bitcast(shifted, ir.VectorType(_I32, x.type.count))
-        result = builder.fmul(series, builder.bitcast(builder.shl(exponent, _constant(exponent, 23)), x.type))
-        return builder.select(builder.fcmp_ordered("<", x, _constant(x, -87.0)), _constant(x, 0.0), result)
+        return builder.fmul(series, builder.bitcast(builder.shl(exponent, _constant(exponent, 23)), x.type))
 
     return vector, emit
 
