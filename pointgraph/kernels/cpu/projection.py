@@ -8,17 +8,25 @@ from pointgraph.kernels.operands import Gradients, Projection, Results
 
 SAVED = (0,)
 MAX_TILED_WIDTH = 256
+"""Forward and backward. A forward alone is on tiles up to twice that, given enough rows to share among threads."""
+_LEAST_WIDE_ROWS = 512
 
 
-def _is_tiled(operands: Projection) -> bool:
+def _is_tiled(operands: Projection, width: int = 0) -> bool:
     x, residual = operands.x, operands.residual
     is_float32 = x.dtype is torch.float32 and operands.cast is None and (residual is None or residual.dtype is x.dtype)
-    return is_float32 and x.shape[1] <= MAX_TILED_WIDTH
+    return is_float32 and x.shape[1] <= (width or MAX_TILED_WIDTH)
+
+
+def _has_tiled_forward(operands: Projection) -> bool:
+    return _is_tiled(operands) or (_is_tiled(operands, 2 * MAX_TILED_WIDTH) and len(operands.x) >= _LEAST_WIDE_ROWS)
 
 
 def serves(operands: Projection) -> bool:
     """Whether this is faster than the plain definition. A compiler slices for itself."""
-    return _is_tiled(operands) or (not torch.compiler.is_compiling() and sliced.wins(operands))
+    if torch.compiler.is_compiling():
+        return _is_tiled(operands)
+    return _has_tiled_forward(operands) or sliced.wins(operands)
 
 
 def allocate(operands: Projection) -> Results:
@@ -30,7 +38,7 @@ def allocate(operands: Projection) -> Results:
 
 def forward(operands: Projection, results: list[Tensor | None]) -> None:
     if operands.x.shape[0]:
-        (tiled if _is_tiled(operands) else sliced).forward(operands, results)
+        (tiled if _has_tiled_forward(operands) else sliced).forward(operands, results)
 
 
 def backward(operands: Projection, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:

@@ -16,7 +16,7 @@ from pointgraph.kernels.cpu import steps
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.runtime import threads
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
-from pointgraph.kernels.cpu.runtime.simd import full, load, pointer, store, sum_runs
+from pointgraph.kernels.cpu.runtime.simd import full, load, pointer, prefetch, store, sum_runs
 from pointgraph.kernels.cpu.steps import TILE
 from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Gradients, Projection, Results
@@ -44,6 +44,8 @@ class _Plan(NamedTuple):
     hidden_seeds: int
     seeds: int
     row_scale: int
+    kept: int
+    """Where an MLP's hidden layer goes before its activation, if a backward on torch's products will need it."""
 
 
 @helper
@@ -56,10 +58,24 @@ def _new_tile(channels: int) -> ndarray:
     return aligned_empty(channels + TILE, TILE, np.float32)
 
 
+@helper
+def _borrow(owner: ndarray) -> ndarray:
+    """A view that counts no references, which takes atomic steps in every call. The owner must outlive it."""
+    return _matrix(owner.ctypes.data, owner.shape[0], owner.shape[1])
+
+
 @routine
 def _product(left: ndarray, rows: int, depth: int, right: ndarray, columns: int, out: ndarray, add: bool) -> None:
     for column in range(0, columns, LANES):
         multiply(full(out, LANES, 0), left, rows, depth, right, column, out, add)
+
+
+@helper
+def _fetch(address: int, first: int, count: int, width: int) -> None:
+    """Ask for rows early. A transpose jumps between them, which the processor does not foresee."""
+    values = _matrix(address, 1, (first + max(count, 0)) * width)
+    for place in range(first * width, (first + count) * width, 16):
+        prefetch(values, 0, place, 1)
 
 
 @routine
@@ -102,6 +118,8 @@ def _begin(
         steps.normalise(gain, shift, plan.norm_eps, normed[: plan.inputs], unit)
     if out_weight:
         _linear(weight, bias, plan.hidden, plan.inputs, normed, active)
+        if plan.kept:
+            _write(active, first, used, 0, plan.kept, plan.hidden)
         steps.activate(plan.activation, active[: plan.hidden], slopes)
         _drop(plan.hidden_seeds, plan.hidden_dropout_p, plan.rows, first, active[: plan.hidden])
         _drop(plan.hidden_seeds, plan.hidden_dropout_p, plan.rows, first, slopes[: plan.hidden])
@@ -117,11 +135,17 @@ def _scale_branch(plan: _Plan, first: int, used: int, tile: ndarray) -> None:
 @Kernel
 def _forward(start: int, stop: int, plan: _Plan, residual: int, pieces: tuple[int, int, int]) -> None:
     weight, bias, out_weight, out_bias, _, _ = plan.parameters
-    normed, unit = _new_tile(plan.inputs), _new_tile(plan.inputs)
-    active, out, size = _new_tile(plan.hidden), _new_tile(plan.width), plan.width // plan.pieces
+    tiles = _new_tile(plan.inputs), _new_tile(plan.inputs), _new_tile(plan.hidden), _new_tile(plan.width)
+    size = plan.width // plan.pieces
     for first in range(start, stop, TILE):
+        normed, unit, active, out = _borrow(tiles[0]), _borrow(tiles[1]), _borrow(tiles[2]), _borrow(tiles[3])
         used = min(TILE, stop - first)
         _begin(plan, first, used, normed, unit, active, active[:0])
+        for piece in range(plan.pieces):
+            _fetch(pieces[piece], first, used, size)
+        _fetch(plan.x, first + TILE, min(TILE, stop - first - TILE), plan.inputs)
+        if residual:
+            _fetch(residual, first, used, size)
         if out_weight:
             _linear(out_weight, out_bias, plan.width, plan.hidden, active, out)
         else:
@@ -147,16 +171,25 @@ def _add_bias_gradient(grad: ndarray, sums: ndarray) -> None:
 
 
 @routine
+def _transposed(weight: ndarray) -> ndarray:
+    """A copy: a product that walked down the columns would crowd into a few of the cache's sets."""
+    outputs, inputs = weight.shape
+    out = aligned_empty(inputs, outputs, np.float32)
+    transpose(weight, outputs, inputs, out)
+    return out
+
+
+@routine
 def _linear_backward(
-    weight: ndarray, source: ndarray, used: int, grad: ndarray, learns: bool, sums: ndarray, rows: ndarray
+    transposed: ndarray, source: ndarray, used: int, grad: ndarray, learns: bool, sums: ndarray, rows: ndarray
 ) -> None:
     """Add to the linear's `sums`, and replace its input, `source`, by that one's gradient."""
-    outputs, inputs = weight.shape
+    inputs, outputs = transposed.shape
     _add_bias_gradient(grad[:outputs], sums)
     if learns:
         transpose(source, inputs, used, rows)
         _product(grad, outputs, used, rows, inputs, sums, True)
-    _product(weight.T, inputs, outputs, grad, TILE, source, False)
+    _product(transposed, inputs, outputs, grad, TILE, source, False)
 
 
 @Kernel
@@ -175,27 +208,30 @@ def _backward(
     (weight, _, out_weight, _, norm_weight, _), size = plan.parameters, plan.width // plan.pieces
     all_sums[start // grain].fill(0)
     sums, out_sums, norm_sums = _split(all_sums[start // grain], shapes)
-    normed, unit, grad = _new_tile(plan.inputs), _new_tile(plan.inputs), _new_tile(plan.width)
-    active, slopes = _new_tile(plan.hidden), _new_tile(plan.hidden)
+    tiles = _new_tile(plan.inputs), _new_tile(plan.inputs), _new_tile(plan.width)
+    hidden_tiles = _new_tile(plan.hidden), _new_tile(plan.hidden)
+    transposed = _transposed(_matrix(weight, plan.hidden, plan.inputs))
+    out_transposed = _transposed(_matrix(out_weight, plan.width, plan.hidden))
     rows = aligned_empty(TILE, max(shapes[0][1], shapes[1][1]), np.float32)
     rows.fill(0)  # Its spare columns are multiplied too, and leftover subnormal numbers would be slow.
     for first in range(start, stop, TILE):
-        used = min(TILE, stop - first)
+        normed, unit, grad = _borrow(tiles[0]), _borrow(tiles[1]), _borrow(tiles[2])
+        active, slopes, used = _borrow(hidden_tiles[0]), _borrow(hidden_tiles[1]), min(TILE, stop - first)
         _begin(plan, first, used, normed, unit, active, slopes)
         if used < TILE:
             grad.fill(0)
         for piece in range(plan.pieces):
             transpose(_matrix(grad_pieces[piece], plan.rows, size)[first:], used, size, grad[piece * size :])
+        for piece in range(plan.pieces):
+            _fetch(grad_pieces[piece], first + TILE, min(TILE, stop - first - TILE), size)
+        _fetch(plan.x, first + TILE, min(TILE, stop - first - TILE), plan.inputs)
+        _fetch(grad_x, first, used, plan.inputs)
         _scale_branch(plan, first, used, grad)
         if out_weight:
-            _linear_backward(
-                _matrix(out_weight, plan.width, plan.hidden), active, used, grad, grads[2] != 0, out_sums, rows
-            )
+            _linear_backward(out_transposed, active, used, grad, grads[2] != 0, out_sums, rows)
             steps.scale(active[: plan.hidden], slopes)
         grad_hidden = active if out_weight else grad
-        _linear_backward(
-            _matrix(weight, plan.hidden, plan.inputs), normed, used, grad_hidden, grads[0] != 0, sums, rows
-        )
+        _linear_backward(transposed, normed, used, grad_hidden, grads[0] != 0, sums, rows)
         if plan.norm_eps >= 0:
             _add_bias_gradient(normed[: plan.inputs], norm_sums)
             steps.normalise_backward(_matrix(norm_weight, 1, plan.inputs), normed[: plan.inputs], unit, norm_sums)
@@ -231,9 +267,9 @@ def _addresses(tensors: Iterable[Tensor | None], copies: list[Tensor]) -> tuple[
     return tuple(addresses)
 
 
-def _plan(operands: Projection, copies: list[Tensor]) -> _Plan:
+def _plan(operands: Projection, kept: Tensor | None, copies: list[Tensor]) -> _Plan:
     x, weight, bias, norm_weight, norm_bias, eps = operands[:6]
-    tensors = x, operands.hidden_seeds, operands.seeds, operands.row_scale
+    tensors = x, operands.hidden_seeds, operands.seeds, operands.row_scale, kept
     sizes = *x.shape, weight.shape[0], operands.width, operands.pieces, steps.ACTIVATIONS[operands.activation]
     numbers = -1.0 if eps is None else eps, float(operands.hidden_dropout_p), float(operands.dropout_p)
     parameters = _addresses((weight, bias, operands.out_weight, operands.out_bias, norm_weight, norm_bias), copies)
@@ -249,14 +285,15 @@ def _grain(plan: _Plan, passes: int, most_tasks: int) -> int:
 
 def forward(operands: Projection, results: Results) -> None:
     copies: list[Tensor] = []
-    plan, (residual, *pieces) = _plan(operands, copies), _addresses((operands.residual, *results[1:]), copies)
+    plan = _plan(operands, results[0], copies)
+    residual, *pieces = _addresses((operands.residual, *results[1:]), copies)
     residual = plan.x if operands.adds_input else residual
     _forward.parallel(plan.rows, _grain(plan, 1, plan.rows), plan, residual, (*pieces, 0, 0)[:3])
 
 
 def backward(operands: Projection, grad_pieces: list[Tensor], wanted: list[str]) -> Gradients:
     copies: list[Tensor] = []
-    plan, pieces = _plan(operands, copies), (*_addresses(grad_pieces, copies), 0, 0)[:3]
+    plan, pieces = _plan(operands, None, copies), (*_addresses(grad_pieces, copies), 0, 0)[:3]
     grads = {name: empty(getattr(operands, name).shape, operands.x) for name in {"x", *wanted}}
     targets, grad_x = _addresses(map(grads.get, _PARAMETERS), copies), grads["x"].data_ptr()
     inputs, hidden, width = [-(-size // TILE) * TILE for size in plan[1:4]]

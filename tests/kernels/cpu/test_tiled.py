@@ -139,3 +139,8 @@ def test_parts_of_the_wrong_shape_or_type_raise_as_in_torch():
     for modules in [nn.LayerNorm(7), nn.Linear(6, 6)], *([None, linear] for linear in linears):
         with pytest.raises(RuntimeError):
             fused(modules, x)
+
+
+def test_a_wide_forward_keeps_the_hidden_layer_for_torchs_products():
+    modules = nn.Sequential(nn.LayerNorm(300), nn.Linear(300, 70), nn.GELU(), nn.Linear(70, 300))
+    compare(modules, torch.randn(523, 300, requires_grad=True), adds_input=True)
