@@ -338,7 +338,9 @@ def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: obj
     inputs = _Inputs(
         items,
         cuts,
-        *map(as_rows, operands[:3]),
+        as_rows(operands.query),
+        as_rows(operands.key),
+        as_rows(operands.value),
         bias,
         query_ptr,
         query_order,

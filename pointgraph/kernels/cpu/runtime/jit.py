@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, overload
 
 import numba
 import numpy as np
@@ -60,6 +60,10 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+@overload
+def as_rows(tensor: torch.Tensor) -> np.ndarray: ...
+@overload
+def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None: ...
 def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
     """`(N, ...)` as a matrix with adjacent columns, which is what `simd` reads. It is copied only if it has to be."""
     if tensor is None:
