@@ -1,141 +1,97 @@
 """Exact nearest-neighbour search.
 
-A leaf's worth of nearby queries walks the tree together, one query in each vector lane. Candidates are ranked by
-(squared float64 distance, row), so the answer does not depend on the tree.
+Candidates are ranked by (squared float64 distance, row), so the answer does not depend on the method. `grouped` and
+`shortlist` are fast where they fit and leave open what they cannot be sure of; `single` answers the rest.
 """
+
+import math
+from functools import cached_property
 
 import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
 from pointgraph.kernels.cpu import tree
-from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
-from pointgraph.kernels.cpu.runtime.simd import Lanes, bits, full, load, squared, store, where
-from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
+from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.kernels.cpu.runtime.target import REGISTERS
+from pointgraph.kernels.cpu.search import grouped, shortlist, single
+from pointgraph.kernels.cpu.search.job import OPEN, Job
 from pointgraph.kernels.operands import Search
 
 NEEDS_CURVE_ORDER = False
 _COUNT_FIRST_ABOVE = 64  # Past this cap, counting a radius's points costs less than reserving room for the cap.
-_LANES = 16
-_LEAVES_PER_TASK = 64
+_LEAF_POINTS_PER_QUERY = 4  # A leaf's size, for each point that there is to a query.
+_TRIAL_QUERIES = 32
+_FEWEST_VISITED = 128  # By one query, in a tree that prunes well.
+_EDGES_PER_TASK = 2**17
 
 
-@helper
-def _precedes(distance: Lanes, row: Lanes, other_distance: Lanes, other_row: Lanes) -> Lanes:
-    return (distance < other_distance) | ((distance == other_distance) & (row < other_row))
+class _Searcher:
+    """Chooses methods for a request, and builds only the indexes that they need."""
 
+    def __init__(self, request: Search) -> None:
+        self.request = request
+        self.queries = request.points if request.queries is None else request.queries
+        self.ptr, self.query_ptr = request.layout.ptr.numpy(), request.query_layout.ptr.numpy()
+        self.sizes, self.query_counts = np.diff(self.ptr), np.diff(self.query_ptr)
+        self.query_rows = tree.rows_of(request.query_layout, len(self.queries))
+        # Split no further than the queries repay: for very few, a cloud is one leaf.
+        leaf_size = _LEAF_POINTS_PER_QUERY * len(request.points) // len(self.queries)
+        self.leaf_size = max(leaf_size // grouped.LANES, 1) * grouped.LANES
+        self.uses_products: bool | None = None
 
-@helper
-def _insert(distances: ndarray, found: ndarray, last: int, distance: Lanes, row: Lanes, fits: Lanes) -> None:
-    """Insertion sort in every lane at once, from rank `last` down. Rank 0 is a sentinel."""
-    here_distance, here_row = load(distances, last, 0, _LANES), load(found, last, 0, _LANES)
-    while bits(fits):
-        next_distance, next_row = load(distances, last - 1, 0, _LANES), load(found, last - 1, 0, _LANES)
-        further = _precedes(distance, row, next_distance, next_row)
-        store(distances, last, 0, where(further, next_distance, where(fits, distance, here_distance)))
-        store(found, last, 0, where(further, next_row, where(fits, row, here_row)))
-        here_distance, here_row, fits, last = next_distance, next_row, further, last - 1
+    @cached_property
+    def forest(self) -> tree.Forest:
+        return tree.build(self.request.points, self.request.layout, self.leaf_size)
 
+    @cached_property
+    def asking(self) -> tree.Forest:
+        """The queries' own forest, in whose order each is near the last."""
+        if self.request.queries is None:
+            return self.forest
+        return tree.build(self.queries, self.request.query_layout, grouped.LANES)
 
-@Kernel
-def _search(
-    start: int,
-    stop: int,
-    ptr: ndarray,
-    roots: ndarray,
-    rows: ndarray,
-    points: ndarray,
-    boxes: ndarray,
-    query_ptr: ndarray,
-    first_leaf: ndarray,
-    query_rows: ndarray,
-    query_points: ndarray,
-    limit: float,
-    skip_self: bool,
-    offsets: ndarray,
-    table: ndarray,
-    counts: ndarray,
-    dims: int,
-) -> None:
-    """Write each query's neighbours at its `offsets` in `table`; with no offsets, only count those within `limit`."""
-    counting = len(offsets) == 0
-    stack = np.empty((MAX_DEPTH, 3), np.int64)
-    queries = np.empty((dims + 1, _LANES))
-    distances = found = np.empty((0, _LANES))
-    cloud, above = 0, len(first_leaf) - 1
-    while above - cloud > 1:
-        middle = (cloud + above) // 2
-        cloud, above = (middle, above) if first_leaf[middle] <= start else (cloud, middle)
-    for leaf in range(start, stop):
-        while first_leaf[cloud + 1] <= leaf:
-            cloud += 1
-        first = query_ptr[cloud] + (leaf - first_leaf[cloud]) * _LANES
-        used = min(_LANES, query_ptr[cloud + 1] - first)
-        ranks = 0
-        for lane in range(_LANES):
-            place = first + min(lane, used - 1)
-            for axis in range(dims):
-                queries[axis, lane] = query_points[place, axis]
-            queries[dims, lane] = query_rows[place] if skip_self else -1
-            if not counting:
-                ranks = max(ranks, offsets[query_rows[place] + 1] - offsets[query_rows[place]])
-        if len(distances) <= ranks:
-            distances, found = np.empty((ranks + 1, _LANES)), np.empty((ranks + 1, _LANES))
-        own_row = load(queries, dims, 0, _LANES)
-        worst_distance, worst_row = full(queries, _LANES, limit), full(queries, _LANES, -1)
-        for rank in range(ranks + 1):
-            store(distances, rank, 0, worst_distance if rank else worst_row)
-            store(found, rank, 0, worst_row)
-        within = zeros = full(queries, _LANES, 0)
-        filled = 0
+    @cached_property
+    def packed(self) -> shortlist.Packed:
+        points = self.request.points.numpy(force=True)
+        return shortlist.pack(points, self.ptr, tree.rows_of(self.request.layout, len(points)))
 
-        stack[0, 0], stack[0, 1], stack[0, 2] = roots[cloud], ptr[cloud], ptr[cloud + 1]
-        depth = 1 if ptr[cloud + 1] > ptr[cloud] and (counting or ranks > 0) else 0
-        while depth:
-            depth -= 1
-            node, begin, end = np.uint64(stack[depth, 0]), stack[depth, 1], stack[depth, 2]
-            distance = zeros
-            for axis in range(dims):
-                query = load(queries, axis, 0, _LANES)
-                low, high = boxes[node, axis], boxes[node, dims + axis]
-                gap = query - where(query < low, low, where(query > high, high, query))
-                distance += squared(gap)
-            if not bits(_precedes(distance, boxes[node, 2 * dims], worst_distance, worst_row)):
-                continue
-            if end - begin > _LANES:
-                middle, right = children(np.int64(node), begin, end, _LANES)
-                left_first = int(queries[int(boxes[node, 2 * dims + 1]), _LANES // 2] <= boxes[node, 2 * dims + 2])
-                slot = depth + left_first
-                stack[slot, 0], stack[slot, 1], stack[slot, 2] = np.int64(node) + 1, begin, middle
-                slot = depth + 1 - left_first
-                stack[slot, 0], stack[slot, 1], stack[slot, 2] = right, middle, end
-                depth += 2
-                continue
-            for candidate in range(np.uint64(begin), np.uint64(end)):
-                row = float(rows[candidate])
-                distance = zeros
-                for axis in range(dims):
-                    gap = load(queries, axis, 0, _LANES) - points[candidate, axis]
-                    distance += squared(gap)
-                distance = where(own_row == row, np.inf, distance)
-                fits = _precedes(distance, row, worst_distance, worst_row)
-                if counting:
-                    within = where(fits, within + 1, within)
-                elif bits(fits):
-                    filled = min(filled + 1, ranks)
-                    _insert(distances, found, filled, distance, row, fits)
-                    worst_distance, worst_row = load(distances, ranks, 0, _LANES), load(found, ranks, 0, _LANES)
+    def run(self, job: Job) -> ndarray:
+        """Do `job`, and return its counts."""
+        if self.uses_products is None:
+            self.uses_products = self._products_are_cheaper(job)
+        job.counts.fill(OPEN)
+        if self.uses_products:
+            shortlist.run(job, self.packed, self.query_ptr, self.query_rows)
+        elif self.leaf_size == grouped.LANES:
+            grouped.run(job, self.forest, self.asking)
+        if job.counts.min() == OPEN:
+            rows = self.asking.rows
+            places = np.flatnonzero(job.counts[rows] == OPEN)
+            single.run(job, self.forest, self.leaf_size, self.query_ptr, rows, places)
+        return job.counts
 
-        store(queries, dims, 0, within)
-        for lane in range(used):
-            query_row = query_rows[first + lane]
-            count = int(queries[dims, lane])
-            if not counting:
-                offset = offsets[query_row]
-                for rank in range(offsets[query_row + 1] - offset):
-                    table[np.uint64(offset + rank)] = found[np.uint64(rank + 1), lane]
-                    count += found[np.uint64(rank + 1), lane] >= 0
-            counts[query_row] = count
+    def _products_are_cheaper(self, job: Job) -> bool:
+        """Costs are nanoseconds a query. What a tree prunes depends on the points, so in doubt a few queries try."""
+        (count, dims), query_count = job.points.shape, len(job.queries)
+        if not 3 < dims <= shortlist.MAX_DIMS:
+            return False
+        cloud_size = float(self.sizes @ self.query_counts) / query_count
+        wanted = len(job.table) / query_count
+        products = cloud_size * (dims + 22) / (7 * REGISTERS.floats) + 35 * (wanted + 4)
+        building = count / query_count * (4 * dims + 5 * math.log2(1 + cloud_size / self.leaf_size))
+
+        def walking(visited: float) -> float:
+            # Queries that walk together each meet about four times the points that they would alone.
+            return min(4 * visited, cloud_size) * (0.07 * dims + 0.3)
+
+        if products < building + walking(_FEWEST_VISITED):
+            return True
+        if products > building + walking(cloud_size):
+            return False
+        places = np.unique(np.linspace(0, query_count - 1, _TRIAL_QUERIES).astype(np.int64))
+        visited = single.run(job, self.forest, self.leaf_size, self.query_ptr, self.query_rows, places)
+        return products < walking(float(visited.mean()))
 
 
 @Kernel
@@ -161,36 +117,26 @@ def _write_edges(
 
 def search(request: Search) -> Tensor | None:
     """The edges. Only another device's kernel ever declines."""
-    points, queries, loop, dims = (
-        request.points,
-        request.queries,
-        request.loop,
-        tree.specialised(request.points.shape[1]),
-    )
     cap = min(request.cap, request.read(request.layout.ptr.diff().max()))
-    forest = tree.build(points, request.layout, _LANES)
-    asking = forest if queries is None else tree.build(queries, request.query_layout, _LANES)
-    first_leaf, count = asking.roots // 2, len(asking.rows)
-
-    def run(offsets: ndarray, table: ndarray) -> ndarray:
-        counts, grain = np.empty(count, np.int64), max(_LEAVES_PER_TASK * 3 // max(dims, 3), 1)
-        arguments = *forest, asking.ptr, first_leaf, asking.rows, asking.points, request.limit, queries is None
-        _search.parallel(int(first_leaf[-1]), grain, *arguments, offsets, table, counts, dims)
-        return counts
+    searcher, loop, skips_self = _Searcher(request), request.loop, request.queries is None
+    points, queries = request.points.numpy(force=True), searcher.queries.numpy(force=True)
+    count, no_offsets, no_table = len(queries), np.empty(0, np.int64), np.empty(0, np.int32)
+    job = Job(points, queries, skips_self, request.limit, cap - loop, no_offsets, no_table, np.empty(count, np.int64))
 
     if request.limit < np.inf and cap > _COUNT_FIRST_ABOVE:
-        capacity = run(np.empty(0, np.int64), np.empty(0, np.int32))
+        capacity = searcher.run(job)
     else:
-        capacity = np.repeat(np.diff(forest.ptr) - (queries is None), np.diff(asking.ptr))
+        capacity = np.repeat(searcher.sizes - skips_self, searcher.query_counts)
         if request.query_layout.order is not None:
-            capacity[request.query_layout.order.numpy()] = capacity.copy()
+            capacity[searcher.query_rows] = capacity.copy()
     offsets = np.zeros(count + 1, np.int64)
-    np.cumsum(np.minimum(capacity, cap - loop), out=offsets[1:])
+    np.cumsum(np.minimum(capacity, job.cap), out=offsets[1:])
     request.check_size(int(offsets[-1]) + loop * count)
-    counts = run(offsets, table := np.empty(offsets[-1], np.int32))
+    table = np.empty(offsets[-1], np.int32)
+    counts = searcher.run(job._replace(offsets=offsets, table=table))
     ends = np.cumsum(counts + loop)
     edges = request.new_edges(int(ends[-1]))
-    _write_edges.parallel(
-        count, 8192, offsets, table, counts, ends, loop, edges[request.query_side], edges[1 - request.query_side]
-    )
+    sides = edges[request.query_side], edges[1 - request.query_side]
+    grain = 1 + _EDGES_PER_TASK * count // (len(table) + count)
+    _write_edges.parallel(count, grain, offsets, table, counts, ends, loop, *sides)
     return edges

@@ -12,22 +12,12 @@ from torch import Tensor
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
 from pointgraph.kernels.cpu.runtime.simd import bits, full, largest, load, squared, store, where
-from pointgraph.kernels.cpu.tree import MAX_DEPTH, children
+from pointgraph.kernels.cpu.tree import MAX_DEPTH, Forest, box_distance
 from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Sampling
 
 _LEAF_SIZE = 32
 _POINTS_PER_TASK = 8192
-
-
-@helper
-def _box_distance(boxes: ndarray, node: int, centre: ndarray, dims: int) -> float:
-    distance = 0.0
-    for axis in range(dims):
-        low, high, x = boxes[node, axis], boxes[node, dims + axis], centre[axis]
-        nearest = low if low > x else x
-        distance += (x - (high if high < nearest else nearest)) ** 2
-    return distance
 
 
 @helper
@@ -54,11 +44,7 @@ def _update_leaf(
 def _sample(
     start: int,
     stop: int,
-    ptr: ndarray,
-    roots: ndarray,
-    rows: ndarray,
-    points: ndarray,
-    boxes: ndarray,
+    forest: Forest,
     first_rows: ndarray,
     out_ptr: ndarray,
     leaves: ndarray,
@@ -68,6 +54,7 @@ def _sample(
     dims: int,
 ) -> None:
     """A row of `leaves` holds a leaf's squared gaps to the samples, then its coordinates, an axis at a time."""
+    ptr, roots, rows, axes, boxes, splits = forest
     stack, centre = np.empty((2 * MAX_DEPTH, 3), np.int64), np.empty(dims)
     for cloud in range(start, stop):
         first, first_leaf, chosen = ptr[cloud], roots[cloud] // 2, 0
@@ -76,7 +63,7 @@ def _sample(
             real = place < ptr[cloud + 1]
             leaves[leaf, lane] = np.inf if real else -1
             for axis in range(dims):
-                leaves[leaf, (axis + 1) * _LEAF_SIZE + lane] = points[place, axis] if real else 0
+                leaves[leaf, (axis + 1) * _LEAF_SIZE + lane] = axes[axis, place] if real else 0
             if real and rows[place] == first_rows[cloud]:
                 chosen = place
         for slot in range(out_ptr[cloud], out_ptr[cloud + 1]):
@@ -101,13 +88,13 @@ def _sample(
                     leaf = first_leaf + (begin - first) // _LEAF_SIZE
                     node_gap[node], node_place[node] = _update_leaf(leaves, leaf, centre, rows, begin, dims)
                 else:
-                    middle, later = children(node, begin, end, _LEAF_SIZE)
+                    middle, later = splits[np.uint64(node), 0], splits[np.uint64(node), 1]
                     stack[top, 1], stack[top, 2] = -1, later
                     depth += 1
                     for child, low, high in (later, middle, end), (node + 1, begin, middle):
                         top = np.uint64(depth)  # Pushing in any case beats a mispredicted branch.
                         stack[top, 0], stack[top, 1], stack[top, 2] = child, low, high
-                        is_near = _box_distance(boxes, np.uint64(child), centre, dims) < node_gap[np.uint64(child)]
+                        is_near = box_distance(boxes, np.uint64(child), centre, dims) < node_gap[np.uint64(child)]
                         depth += is_near | ((low <= chosen) & (chosen < high))
             chosen = node_place[roots[cloud]]
 
@@ -124,7 +111,7 @@ def farthest_points(request: Sampling) -> Tensor | None:
     _sample.parallel(
         clouds,
         1 + clouds * _POINTS_PER_TASK // len(points),
-        *forest,
+        forest,
         first_rows,
         out_ptr,
         leaves,

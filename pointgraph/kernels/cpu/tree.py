@@ -11,11 +11,15 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
+from pointgraph.kernels.cpu.ranking import select
 from pointgraph.kernels.cpu.runtime.jit import Const, Kernel, helper
 from pointgraph.kernels.operands import Layout
 
 MAX_DEPTH = 64
+WIDEST_LOAD = 16
+"""A vector of this many places may start at any place."""
 _SUBTREE_POINTS = 8192  # Larger nodes split one level at a time, so that all threads get work.
+_SAMPLE = 32  # About this many of a node's points choose its axis.
 
 
 class Forest(NamedTuple):
@@ -25,10 +29,12 @@ class Forest(NamedTuple):
     """`(B + 1,)` each cloud's first node."""
     rows: ndarray
     """`(N,)` the caller's row at each place."""
-    points: ndarray
-    """`(N, D)` float64 coordinates at each place."""
+    axes: ndarray
+    """`(D, N + WIDEST_LOAD)` float64 coordinates at each place."""
     boxes: ndarray
-    """`(nodes, 2 D + 3)` lower corner, upper corner, lowest row, split axis and split coordinate."""
+    """`(nodes, 2 D + 1)` lower corner, upper corner and lowest row."""
+    splits: ndarray
+    """`(nodes, 3)` the place where the right child starts, that child, and the axis. A leaf has zeros."""
 
 
 def specialised(dims: int) -> int:
@@ -36,40 +42,67 @@ def specialised(dims: int) -> int:
     return Const(dims) if dims <= 3 else dims
 
 
-@helper
-def children(node: int, begin: int, end: int, leaf_size: int) -> tuple[int, int]:
-    """The place where a node's run is cut, and its right child."""
-    left_leaves = (end - begin + leaf_size - 1) // leaf_size // 2
-    return begin + left_leaves * leaf_size, node + 2 * left_leaves
+def rows_of(layout: Layout, count: int) -> ndarray:
+    """The row at each of the `count` places of `layout`, in int32."""
+    return np.arange(count, dtype=np.int32) if layout.order is None else layout.order.int().numpy(force=True)
+
+
+def first_runs(ptr: ndarray, size: int) -> ndarray:
+    """Cut each cloud into runs of `size` places: `(B + 1,)` the number of its first."""
+    firsts = np.zeros_like(ptr)
+    np.cumsum((ptr[1:] - ptr[:-1] + size - 1) // size, out=firsts[1:])
+    return firsts
 
 
 @helper
-def _select(keys: ndarray, rows: ndarray, begin: int, end: int, nth: int) -> None:
-    """Put the pairs (key, row) that are smaller than the `nth` before it."""
-    state = np.uint64(end - begin)
-    while end - begin > 1:
-        # The median of three pseudo-random keys: no input order makes this quadratic.
-        state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-        span = np.uint64(end - begin)
-        a = begin + np.int64(((state >> np.uint64(48)) * span) >> np.uint64(16))
-        b = begin + np.int64((((state >> np.uint64(32)) & np.uint64(65535)) * span) >> np.uint64(16))
-        c = (begin + end) // 2
-        a, b = (a, b) if keys[a] < keys[b] else (b, a)
-        chosen = a if keys[c] < keys[a] else (b if keys[c] > keys[b] else c)
-        pivot, pivot_row, last = keys[chosen], rows[chosen], end - 1
-        keys[chosen], rows[chosen] = keys[last], rows[last]
-        cut = np.uint64(begin)
-        for i in range(np.uint64(begin), np.uint64(last)):  # Swapping every time beats a mispredicted branch.
-            key, row = keys[i], rows[i]
-            keys[i], rows[i] = keys[cut], rows[cut]
-            keys[cut], rows[cut] = key, row
-            cut += np.uint64((key < pivot) | ((key == pivot) & (row < pivot_row)))
-        keys[last], rows[last] = keys[cut], rows[cut]
-        keys[cut], rows[cut] = pivot, pivot_row
-        if np.int64(cut) == nth:
-            return
-        place = int(np.int64(cut))
-        begin, end = (place + 1, end) if place < nth else (begin, place)
+def cloud_of(firsts: ndarray, item: int) -> int:
+    """The cloud that owns `item`, given each one's first."""
+    cloud, above = 0, len(firsts) - 1
+    while above - cloud > 1:
+        middle = (cloud + above) // 2
+        cloud, above = (middle, above) if firsts[middle] <= item else (cloud, middle)
+    return cloud
+
+
+@helper
+def box_distance(boxes: ndarray, node: int, centre: ndarray, dims: int) -> float:
+    """The squared distance to a node's box. Even after rounding, none of its points is nearer."""
+    distance = 0.0
+    for axis in range(dims):
+        low, high, x = boxes[node, axis], boxes[node, dims + axis], centre[axis]
+        nearest = low if low > x else x
+        distance += (x - (high if high < nearest else nearest)) ** 2
+    return distance
+
+
+@helper
+def _widest_axis(source: ndarray, rows: ndarray, begin: int, end: int, dims: int) -> int:
+    widest, extent, step = 0, -1.0, max((end - begin) // _SAMPLE, 1)
+    for axis in range(dims):
+        low, high, place = np.inf, -np.inf, begin
+        while place < end:
+            coordinate = source[np.uint32(rows[np.uint64(place)]), axis]
+            low, high = coordinate if coordinate < low else low, coordinate if coordinate > high else high
+            place += step
+        if high - low > extent:
+            widest, extent = axis, high - low
+    return widest
+
+
+@helper
+def _fill_leaf(
+    source: ndarray, rows: ndarray, begin: int, end: int, axes: ndarray, boxes: ndarray, node: int, dims: int
+) -> None:
+    places, lowest_row = range(np.uint64(begin), np.uint64(end)), rows[begin]
+    for axis in range(dims):
+        low, high = np.inf, -np.inf
+        for place in places:
+            coordinate = axes[axis, place] = source[np.uint32(rows[place]), axis]
+            low, high = coordinate if coordinate < low else low, coordinate if coordinate > high else high
+        boxes[node, axis], boxes[node, dims + axis] = low, high
+    for place in places:
+        lowest_row = min(lowest_row, rows[place])
+    boxes[node, 2 * dims] = lowest_row
 
 
 @Kernel
@@ -79,13 +112,13 @@ def _grow(
     tasks: ndarray,
     deferred: ndarray,
     source: ndarray,
-    rows: ndarray,
-    keys: ndarray,
-    points: ndarray,
-    boxes: ndarray,
+    forest: Forest,
     leaf_size: int,
     dims: int,
 ) -> None:
+    """Split each task's node, down to its leaves or to the children that are `deferred`."""
+    _, _, rows, axes, boxes, splits = forest
+    keys = axes[0]  # Free until a leaf fills its part.
     stack = np.empty((MAX_DEPTH, 3), np.int64)
     for task in range(start, stop):
         stack[0, 0], stack[0, 1], stack[0, 2] = tasks[task, 0], tasks[task, 1], tasks[task, 2]
@@ -93,30 +126,16 @@ def _grow(
         while depth:
             depth -= 1
             node, begin, end = stack[depth, 0], stack[depth, 1], stack[depth, 2]
-            places = range(np.uint64(begin), np.uint64(end))
-            widest, extent = 0, -1.0
-            for axis in range(dims):
-                low, high = np.inf, -np.inf
-                for place in places:
-                    coordinate = source[np.uint32(rows[place]), axis]
-                    low, high = coordinate if coordinate < low else low, coordinate if coordinate > high else high
-                boxes[node, axis], boxes[node, dims + axis] = low, high
-                if high - low > extent:
-                    widest, extent = axis, high - low
-            lowest_row = rows[begin]
-            for place in places:
-                lowest_row = min(lowest_row, rows[place])
-            boxes[node, 2 * dims] = lowest_row
             if end - begin <= leaf_size:
-                for place in places:
-                    for axis in range(dims):
-                        points[place, axis] = source[np.uint32(rows[place]), axis]
+                _fill_leaf(source, rows, begin, end, axes, boxes, node, dims)
                 continue
-            for place in places:
-                keys[place] = source[np.uint32(rows[place]), widest]
-            middle, right = children(node, begin, end, leaf_size)
-            _select(keys, rows, begin, end, middle)
-            boxes[node, 2 * dims + 1], boxes[node, 2 * dims + 2] = widest, keys[middle]
+            axis = _widest_axis(source, rows, begin, end, dims)
+            for place in range(np.uint64(begin), np.uint64(end)):
+                keys[place] = source[np.uint32(rows[place]), axis]
+            left_leaves = (end - begin + leaf_size - 1) // leaf_size // 2
+            middle, right = begin + left_leaves * leaf_size, node + 2 * left_leaves
+            select(keys, rows, begin, end, middle)
+            splits[node, 0], splits[node, 1], splits[node, 2] = middle, right, axis
             pending, top = (deferred, 2 * task) if end - begin > _SUBTREE_POINTS else (stack, depth)
             pending[top, 0], pending[top, 1], pending[top, 2] = right, middle, end
             pending[top + 1, 0], pending[top + 1, 1], pending[top + 1, 2] = node + 1, begin, middle
@@ -124,30 +143,30 @@ def _grow(
                 depth += 2
 
 
+@Kernel
+def _join_boxes(boxes: ndarray, splits: ndarray) -> None:
+    """Give each node above the leaves the box around its children's."""
+    dims = boxes.shape[1] // 2
+    for node in range(len(boxes) - 1, -1, -1):
+        right = splits[node, 1]
+        if right:
+            for column in range(2 * dims + 1):
+                first, second = boxes[node + 1, column], boxes[right, column]
+                boxes[node, column] = max(first, second) if dims <= column < 2 * dims else min(first, second)
+
+
 def build(points: Tensor, layout: Layout, leaf_size: int) -> Forest:
     """Index float64 `(N, D)` points."""
     source, ptr = points.numpy(force=True), layout.ptr.numpy(force=True)
-    count, dims = source.shape
-    roots = np.zeros_like(ptr)
-    np.cumsum((ptr[1:] - ptr[:-1] + leaf_size - 1) // leaf_size * 2, out=roots[1:])
-    rows = np.arange(count, dtype=np.int32) if layout.order is None else layout.order.int().numpy(force=True)
-    forest = Forest(ptr, roots, rows, np.empty_like(source), np.empty((roots[-1], 2 * dims + 3)))
-    keys = np.empty(count)
+    (count, dims), roots = source.shape, 2 * first_runs(ptr, leaf_size)
+    axes, boxes = np.empty((dims, count + WIDEST_LOAD)), np.empty((roots[-1], 2 * dims + 1))
+    axes[:, count:] = 0
+    forest = Forest(ptr, roots, rows_of(layout, count), axes, boxes, np.zeros((roots[-1], 3), np.int64))
     tasks = np.stack([roots[:-1], ptr[:-1], ptr[1:]], 1)
     while len(tasks := tasks[tasks[:, 2] > tasks[:, 1]]):
         deferred = np.zeros((2 * len(tasks), 3), np.int64)
-        _grow.parallel(
-            len(tasks),
-            1 + len(tasks) * _SUBTREE_POINTS // (2 * count),
-            tasks,
-            deferred,
-            source,
-            rows,
-            keys,
-            forest.points,
-            forest.boxes,
-            Const(leaf_size),
-            specialised(dims),
-        )
+        grain = 1 + len(tasks) * _SUBTREE_POINTS // (2 * count)
+        _grow.parallel(len(tasks), grain, tasks, deferred, source, forest, leaf_size, specialised(dims))
         tasks = deferred
+    _join_boxes(boxes, forest.splits)
     return forest

@@ -1,0 +1,1 @@
+"""The methods of neighbour search that `neighbors.py` chooses between."""
