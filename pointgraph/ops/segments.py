@@ -1,13 +1,12 @@
 """Reductions over groups of rows."""
 
 import torch
-import torch_geometric.typing
 from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.clouds import Clouds
 from pointgraph.kernels.operands import Layout, Results, Segments, precise_dtype
-from pointgraph.modes import has_values, is_transformed
+from pointgraph.modes import has_values
 from pointgraph.ops.define import Operation, index_operator
 
 REDUCTIONS = ("max", "mean", "sum")
@@ -30,7 +29,8 @@ def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str, layo
         winners = (
             segment_argmax(values.detach(), *layout)[0] if kernel and layout else _argmax(values.detach(), index, count)
         )
-        return values.gather(0, winners.clamp(max=values.shape[0] - 1)).masked_fill(winners == values.shape[0], 0)
+        is_empty = winners[:, :1] == values.shape[0]
+        return values.gather(0, winners.clamp_max_(values.shape[0] - 1)).masked_fill(is_empty, 0)
     if kernel is None or layout is None:
         return _sum(values, index, count, reduce == "mean")
     (out,) = _sums(Segments(values, index, layout.ptr, layout.order, reduce == "mean"), kernel)
@@ -69,16 +69,10 @@ def segment_argmax(values: Tensor, ptr: Tensor, order: Tensor | None) -> list[Te
 def _argmax(values: Tensor, index: Tensor, count: int) -> Tensor:
     """The first row that holds each group's maximum, NaN counting highest; N for an empty group."""
     values = values.to(precise_dtype(values))
-    limits = torch.finfo(values.dtype)
-    # torch_scatter skips NaN and anything that does not beat the lowest finite number.
-    values = values.nan_to_num(nan=torch.inf, posinf=limits.max).clamp_(min=limits.min * (1 - limits.eps))
-    # PyG has tried to import it, and warned if it is broken. Many builds of it are for the CPU alone.
-    if torch_geometric.typing.WITH_TORCH_SCATTER and values.is_cpu and has_values(values) and not is_transformed():
-        return torch_geometric.typing.torch_scatter.scatter_max(values, index, 0, dim_size=count)[1]
     spread = index[:, None].expand_as(values)
     maxima = values.new_full((count, values.shape[1]), -torch.inf).scatter_reduce_(0, spread, values, "amax")
     # Torch reduces floats much faster than integers.
     dtype = torch.float32 if has_values(values) and len(values) <= 2**24 else torch.int64
     rows = torch.arange(values.shape[0], dtype=dtype, device=values.device)[:, None]
-    rows = torch.where(values == maxima.index_select(0, index), rows, values.shape[0])
+    rows = torch.where((values == maxima.index_select(0, index)) | values.isnan(), rows, values.shape[0])
     return rows.new_full(maxima.shape, values.shape[0]).scatter_reduce_(0, spread, rows, "amin").long()

@@ -77,6 +77,17 @@ def test_workers_build_graphs_after_the_parent_ran_a_layer(method):
         assert batch.edge_index.equal(Scans()[index].edge_index)
 
 
+class Features(Scans):
+    def __getitem__(self, index):
+        return pg.knn_graph(torch.randn(1000, 64, generator=torch.Generator().manual_seed(index)), 8)
+
+
+def test_forked_workers_search_features_after_the_parent_did():
+    expected = [Features()[index] for index in range(4)]
+    loader = torch.utils.data.DataLoader(Features(), None, num_workers=2, multiprocessing_context="fork", timeout=120)
+    assert torch.stack(list(loader)).equal(torch.stack(expected))
+
+
 @pytest.mark.parametrize("name", ["block-knn", "block-window", "encoder-prepared", "decoder-ragged", "unet-ragged"])
 def test_four_threads_call_one_layer(name):
     case = cases.make(name, size=3000)
@@ -125,8 +136,8 @@ def test_processes_fill_an_empty_cache_at_once(tmp_path):
 def test_nowhere_to_write_the_cache(tmp_path):
     for folder in "pointgraph", "tests":
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for folder in "cpu", "cpu/runtime":  # A file in the folder's place stops even the superuser.
-        (blocker := tmp_path / f"pointgraph/kernels/{folder}/__pycache__").touch()
+    for package in tmp_path.glob("pointgraph/kernels/cpu/**/__init__.py"):
+        (blocker := package.with_name("__pycache__")).touch()  # A file in the folder's place stops even the superuser.
     finish(
         start(
             FIRST_CALL,
@@ -179,7 +190,7 @@ WITH_WARNINGS = (
 import sys, warnings
 warnings.simplefilter("always")
 def show(message, *_):
-    if "pointgraph:" in str(message) or "scatter" in str(message):
+    if "pointgraph:" in str(message):
         print(message)
 warnings.showwarning = show
 {}
@@ -202,13 +213,6 @@ SURROUNDINGS = {
 def test_the_job_goes_on_with_one_warning(change, cause):
     warnings = finish(start(WITH_WARNINGS.format(change), "float32")).splitlines()
     assert [cause in warning for warning in warnings] == ([] if cause is None else [True])
-
-
-@pytest.mark.slow
-def test_a_torch_scatter_built_for_another_torch(tmp_path):
-    (tmp_path / "torch_scatter.py").write_text("raise OSError('undefined symbol')")
-    (warning,) = finish(start(WITH_WARNINGS.format(f"sys.path.insert(0, {str(tmp_path)!r})"), "float32")).splitlines()
-    assert "undefined symbol" in warning
 
 
 @pytest.mark.slow
