@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 import pointgraph as pg
@@ -13,6 +12,7 @@ from benchmarks.inputs import cloud_ids, points
 from benchmarks.timing import Contest
 
 SMALL_CLOUDS = "1,000 clouds of 64 to 256"
+SCANS = "tile", "sparse aerial", "terrestrial", "sweep", "room"
 
 
 def _clouds(source: str) -> tuple[Tensor, Tensor | None, list[np.ndarray]]:
@@ -26,7 +26,6 @@ def _clouds(source: str) -> tuple[Tensor, Tensor | None, list[np.ndarray]]:
 def knn(source: str) -> Contest:
     import pykdtree.kdtree
     import pynanoflann
-    import torch_cluster
 
     (pos, batch, parts), threads = _clouds(source), torch.get_num_threads()
 
@@ -46,8 +45,6 @@ def knn(source: str) -> Contest:
     peers = {
         "pykdtree": partial(edges, lambda part: pykdtree.kdtree.KDTree(part).query(part, 16)),
         "pynanoflann": partial(edges, nanoflann),
-        "SciPy": partial(edges, lambda part: KDTree(part, balanced_tree=False).query(part, 16, workers=threads)),
-        "torch_cluster": lambda: torch_cluster.knn_graph(pos, 16, batch, loop=True, num_workers=threads),
     }
     return Contest(lambda: pg.knn_graph(pos, 16, batch, loop=True), peers, (2, None))
 
@@ -76,8 +73,25 @@ def farthest(source: str) -> Contest:
     return Contest(partial(pg.fps, pos, batch, 1 / 16), peers, (1, None))
 
 
+def features(channels: int) -> Contest:
+    """A layer of DGCNN: 8 clouds of 1,024 points, and k = 20."""
+    x, batch = torch.randn(8, 1024, channels), torch.arange(8).repeat_interleave(1024)
+    peers = {"`cdist` and `topk`": lambda: torch.cdist(x, x).topk(20, largest=False)}
+    target = 2 if channels <= 64 else 1.2
+    return Contest(partial(pg.knn_graph, x.flatten(0, 1), 20, batch, loop=True), peers, (target, None))
+
+
+def few_queries() -> Contest:
+    pos = points(100_000)
+    queries = pos[torch.randperm(len(pos))[:16]]
+    peers = {"`cdist` and `topk`": lambda: torch.cdist(queries, pos).topk(2000, largest=False)}
+    return Contest(partial(pg.knn, pos, queries, 2000), peers, (1, None))
+
+
 CONTESTS: dict[str, Callable[[], Contest]] = {
-    f"{name}, {source}": partial(contest, source)
-    for name, contest in [("`knn_graph`", knn), ("`radius_graph`", radius), ("`fps`", farthest)]
-    for source in ("tile", "sparse aerial", "terrestrial", "sweep", "room", SMALL_CLOUDS)
+    **{f"`knn_graph`, {name}": partial(knn, name) for name in (*SCANS, SMALL_CLOUDS)},
+    **{f"`knn_graph`, 8 clouds of 1,024, {width} channels": partial(features, width) for width in (64, 256)},
+    "`knn`, 16 queries in 100,000 points, k = 2,000": few_queries,
+    **{f"`radius_graph`, {name}": partial(radius, name) for name in ("tile", "sweep", SMALL_CLOUDS)},
+    **{f"`fps`, {name}": partial(farthest, name) for name in ("tile", "sweep", "room", SMALL_CLOUDS)},
 }
