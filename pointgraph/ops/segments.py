@@ -24,6 +24,8 @@ def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str, layo
 
     A kernel takes short groups whose `layout` is given.
     """
+    if has_values(values) and len(values) != len(index):  # Kernels check no bounds.
+        raise ValueError(f"`x` must have a row for each of {len(index)} points, got {tuple(values.shape)}")
     kernel = None if layout is None else _sums.find_kernel(values)
     if reduce == "max" and not (has_values(values) and not len(values)):
         winners = (

@@ -49,6 +49,11 @@ def test_strided_values_equal_a_loop(reduce, dtype, tolerance):
     same_with_gradients(out, expected, [values], tolerance=tolerance)
 
 
+def test_values_for_other_rows_are_refused():
+    with pytest.raises(ValueError, match="a row for each of 3 points"):
+        reduced(torch.zeros(2, 1), torch.tensor([0, 1, 1]), 2, "max")
+
+
 @pytest.mark.parametrize("width", [1, 40])
 def test_max_keeps_nan_and_infinity_and_gives_ties_to_the_first(width):
     nan, inf, largest = torch.nan, torch.inf, torch.finfo(torch.float32).max

@@ -52,7 +52,7 @@ def sort_by_insertion(keys: ndarray, rows: ndarray, count: int) -> None:
     """Sort the first `count` pairs, none of which is far from its place."""
     one = np.uint64(1)
     for start in range(one, np.uint64(count)):
-        key, row, place = keys[start], rows[start], start
+        key, row, place = keys[start], rows[start], np.uint64(start)
         while place and precedes(key, row, keys[place - one], rows[place - one]):
             keys[place], rows[place] = keys[place - one], rows[place - one]
             place -= one
