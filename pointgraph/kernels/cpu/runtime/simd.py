@@ -23,8 +23,8 @@ Lanes: TypeAlias = np.ndarray
 
 _I32 = ir.IntType(32)
 _FUSE = ("contract",)
-# The polynomial with the least relative error from `2 ** r` for `|r| <= 1 / 2`, among those that are exact at 0.
-_EXP2_SERIES = 1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647296
+# For `|r| <= 1 / 2`, `2 ** r` is 1 plus `r` times this polynomial, which is fitted for the least relative error.
+_EXP2_SERIES = 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647296
 LOG2_E = math.log2(math.e)
 """`e ** x` is `exp2(x * LOG2_E)`. The factor can often join another, and so cost nothing."""
 
@@ -440,9 +440,10 @@ def exp2(vector: Any) -> Any:
         magic = _constant(x, 1.5 * 2**23 + 127)
         shifted = builder.fadd(x, magic)
         rest = builder.fsub(x, builder.fsub(shifted, magic))
-        series = _horner(builder, rest, [_constant(x, coefficient) for coefficient in _EXP2_SERIES])
         exponent = builder.bitcast(shifted, ir.VectorType(_I32, x.type.count))
-        return builder.fmul(series, builder.bitcast(builder.shl(exponent, _constant(exponent, 23)), x.type))
+        whole = builder.bitcast(builder.shl(exponent, _constant(exponent, 23)), x.type)
+        series = _horner(builder, rest, [_constant(x, coefficient) for coefficient in _EXP2_SERIES])
+        return _multiply_add(builder, series, builder.fmul(rest, whole), whole)  # The product overlaps the series.
 
     return vector, emit
 
