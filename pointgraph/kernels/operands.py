@@ -129,7 +129,7 @@ class Projection(NamedTuple):
     norm_weight: Tensor | None
     norm_bias: Tensor | None
     norm_eps: float | None
-    """`None` for no layer norm."""
+    """`None` for no norm."""
     residual: Tensor | None
     adds_input: bool
     """Whether `x` itself is the residual."""
@@ -148,6 +148,8 @@ class Projection(NamedTuple):
     """For dropout: one for each row, then one for each column. `hidden_seeds` are alike."""
     hidden_seeds: Tensor | None = None
     trains: bool = True
+    centres: bool = True
+    """Whether the norm subtracts each row's mean, as a layer norm does and an RMS norm does not."""
 
     def allocate(self, with_hidden: bool) -> list[Tensor | None]:
         """An MLP's hidden layer before its activation, then the pieces of the result."""

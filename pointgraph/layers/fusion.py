@@ -142,6 +142,9 @@ def _take_norm(x: Tensor, norm: Part | None) -> tuple[Tensor, Norm]:
         return x, Norm(*_parameters(norm), float(norm.eps))
     if is_unchanged(norm, pyg.LayerNorm) and norm.mode == "node" and norm.in_channels == x.shape[1]:
         return x, Norm(*_parameters(norm), float(norm.eps))
+    if is_unchanged(norm, nn.RMSNorm) and norm.normalized_shape == x.shape[1:]:
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if norm.eps is None else float(norm.eps)
+        return x, Norm(norm.weight, None, eps, centres=False)
     return norm(x), NO_NORM
 
 

@@ -24,11 +24,12 @@ class Affine(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """Layer norm. With no `eps` there is none."""
+    """Layer norm, or RMS norm unless it `centres`. With no `eps` there is none."""
 
     weight: Tensor | None = None
     bias: Tensor | None = None
     eps: float | None = None
+    centres: bool = True
 
 
 class Residual(NamedTuple):
@@ -53,7 +54,8 @@ def linear(
     x: Tensor, affine: Affine, *, norm: Norm = NO_NORM, residual: Residual = NO_RESIDUAL, pieces: int = 1
 ) -> list[Tensor]:
     """`residual.add(affine(norm(x)))`, its columns split into up to 3 `pieces`. Only one piece takes a residual."""
-    return _run(_linear, Projection(*_shared_operands(x, affine, norm, residual), affine.weight.shape[0], pieces))
+    shared = _shared_operands(x, affine, norm, residual)
+    return _run(_linear, Projection(*shared, affine.weight.shape[0], pieces, centres=norm.centres))
 
 
 def mlp(
@@ -69,7 +71,9 @@ def mlp(
     """`residual.add(second(dropout(activation(first(norm(x))))))`, for one of `ACTIVATIONS`."""
     trains = needs_grad(x, *first, *second, norm.weight, norm.bias)
     shared, (weight, bias) = _shared_operands(x, first, norm, residual), second
-    operands = Projection(*shared, weight.shape[0], 1, activation, dropout_p, weight, bias, trains=trains)
+    operands = Projection(
+        *shared, weight.shape[0], 1, activation, dropout_p, weight, bias, trains=trains, centres=norm.centres
+    )
     return _run(_mlp, operands)[0]
 
 
@@ -77,7 +81,7 @@ def _shared_operands(
     x: Tensor, affine: Affine, norm: Norm, residual: Residual
 ) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, float | None, Maybe, bool, Maybe, float, torch.dtype | None]:
     added, row_scale, dropout_p = residual
-    return x, *affine, *norm, None if added is x else added, added is x, row_scale, dropout_p, autocast_dtype(x)
+    return x, *affine, *norm[:3], None if added is x else added, added is x, row_scale, dropout_p, autocast_dtype(x)
 
 
 def _run(operation: Operation[Projection], operands: Projection) -> list[Tensor]:
@@ -132,7 +136,10 @@ def _plain(operands: Projection) -> Results:
     out = x = operands.x
     if operands.norm_eps is not None:
         out = x if operands.cast is None or operands.norm_weight is None else x.to(operands.norm_weight.dtype)
-        out = F.layer_norm(out, x.shape[-1:], operands.norm_weight, operands.norm_bias, operands.norm_eps)
+        if operands.centres:
+            out = F.layer_norm(out, x.shape[-1:], operands.norm_weight, operands.norm_bias, operands.norm_eps)
+        else:
+            out = F.rms_norm(out, x.shape[-1:], operands.norm_weight, operands.norm_eps)
     out = _product(out, operands.weight, operands.bias, operands.cast)
     if operands.out_weight is not None:
         out = _drop(apply(ACTIVATIONS[operands.activation][0], out), operands.hidden_dropout_p, operands.hidden_seeds)

@@ -26,11 +26,11 @@ Result = TypeVar("Result")
 
 
 def wins(operands: Projection) -> bool:
-    """Whether this beats whole tensors: through the cache, or through oneDNN's wider vectors."""
+    """Whether this beats whole tensors: through the cache, or through oneDNN's faster products."""
     x = operands.x
     if x.dtype is not torch.float32 or operands.cast is not None:
         return x.numel() * (operands.cast or x.dtype).itemsize >= _MIN_BYTES
-    return x.shape[0] >= MIN_ROWS or (_HAS_AVX512 and _suits_onednn(x, x.shape[1]))
+    return x.shape[0] >= MIN_ROWS or _suits_onednn(x, x.shape[1])
 
 
 def _whole_steps(x: Tensor) -> Tensor:
@@ -55,9 +55,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _linear_backward(grad: Tensor, x: Tensor, weight: Tensor, name: str, wanted: list[str]) -> dict[str, Tensor]:
     """The gradients of `x` and, if they are `wanted`, of the weight called `name` and of its bias."""
-    wins = _HAS_AVX512 and _suits_onednn(
-        x, weight.shape[0]
-    )  # It copies transposed operands, which AVX2 does not repay.
+    # oneDNN copies transposed operands, which AVX2 does not repay.
+    wins = _HAS_AVX512 and _suits_onednn(x, weight.shape[0])
     grads = {"x": _linear(grad, weight.t(), None) if wins else grad @ weight}
     if (bias_name := name.replace("weight", "bias")) in wanted:
         grads[bias_name] = grad.sum(0)
@@ -99,13 +98,36 @@ def _cast(operands: Projection) -> Projection:
 
 
 def _normed(operands: Projection, x: Tensor) -> Sequence[Tensor]:
-    """The first product's input, then the norm's mean and inverse deviation."""
-    if operands.norm_eps is None:
+    """The first product's input, then a layer norm's mean or an RMS norm's plain result, then 1 / deviation."""
+    weight, eps = operands.norm_weight, operands.norm_eps
+    if eps is None:
         return [x.to(operands.weight.dtype)]
-    out, *statistics = torch.native_layer_norm(
-        x, x.shape[1:], operands.norm_weight, operands.norm_bias, operands.norm_eps
-    )
+    if operands.centres:
+        out, *statistics = torch.native_layer_norm(x, x.shape[1:], weight, operands.norm_bias, eps)
+    else:
+        length = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=precise_dtype(x))
+        inverse = (length.square() / x.shape[1] + eps).rsqrt()
+        unit = x * inverse
+        out, statistics = unit if weight is None else unit * weight, [unit, inverse]
     return [out.to(operands.weight.dtype), *statistics]
+
+
+def _norm_backward(
+    operands: Projection, grad: Tensor, x: Tensor, statistics: list[Tensor], wanted: list[str]
+) -> dict[str, Tensor]:
+    weight = operands.norm_weight
+    if operands.centres:
+        asked = [True, "norm_weight" in wanted, "norm_bias" in wanted]
+        grads = torch.ops.aten.native_layer_norm_backward.default(
+            grad.to(x.dtype), x, x.shape[1:], *statistics, weight, operands.norm_bias, asked
+        )
+        return dict(zip(("x", "norm_weight", "norm_bias"), grads, strict=True))
+    unit, inverse = statistics
+    along = grad * unit
+    grad_weight = along.sum(0)
+    if weight is not None:
+        grad, along = grad * weight, along.mul_(weight)
+    return {"x": torch.addcmul(grad, unit, along.mean(1, keepdim=True), value=-1) * inverse, "norm_weight": grad_weight}
 
 
 def _drop(x: Tensor, seeds: Tensor | None, p: float, span: slice) -> Tensor:
@@ -172,15 +194,9 @@ def backward(operands: Projection, hidden: Tensor | None, grad_pieces: list[Tens
             grads = _linear_backward(grad, active, operands.out_weight, "out_weight", wanted)
             grad = apply(slope, _drop(grads["x"], *dropout), before)
         grads |= _linear_backward(grad, normed, operands.weight, "weight", wanted)
-        grad = grads.pop("x").to(x.dtype)
         if statistics:
-            parameters, asked = (
-                (operands.norm_weight, operands.norm_bias),
-                [True, "norm_weight" in wanted, "norm_bias" in wanted],
-            )
-            grad, grads["norm_weight"], grads["norm_bias"] = torch.ops.aten.native_layer_norm_backward.default(
-                grad, x, x.shape[1:], *statistics, *parameters, asked
-            )
+            grads |= _norm_backward(operands, grads["x"], x, statistics, wanted)
+        grad = grads["x"].to(x.dtype)
         if operands.adds_input:
             torch.add(grad, grad_out, out=grad_x[span])
         else:

@@ -143,14 +143,15 @@ def scale(tile: ndarray, factors: ndarray) -> None:
 
 
 @helper
-def normalise(weight: ndarray, bias: ndarray, eps: float, tile: ndarray, unit: ndarray) -> None:
-    """Layer norm. An empty `weight` or `bias` means none. `unit` gets the plain result, then 1 / deviation."""
+def normalise(weight: ndarray, bias: ndarray, eps: float, centres: bool, tile: ndarray, unit: ndarray) -> None:
+    """Layer or RMS norm. An empty `weight` or `bias` means none. `unit` gets the plain result, then 1 / deviation."""
     width = len(tile)
-    anchor = load(tile, 0, 0, TILE)  # Offsets from a channel sum without losing digits to a large mean.
-    mean = variance = full(tile, TILE, 0)
-    for channel in range(width):
-        mean += load(tile, channel, 0, TILE) - anchor
-    mean = mean / width
+    anchor = mean = variance = full(tile, TILE, 0)
+    if centres:
+        anchor = load(tile, 0, 0, TILE)  # Offsets from a channel sum without losing digits to a large mean.
+        for channel in range(width):
+            mean += load(tile, channel, 0, TILE) - anchor
+        mean = mean / width
     for channel in range(width):
         centred = load(tile, channel, 0, TILE) - anchor - mean
         variance += centred * centred
@@ -165,7 +166,7 @@ def normalise(weight: ndarray, bias: ndarray, eps: float, tile: ndarray, unit: n
 
 
 @helper
-def normalise_backward(weight: ndarray, grad: ndarray, unit: ndarray, grad_weight: ndarray) -> None:
+def normalise_backward(weight: ndarray, centres: bool, grad: ndarray, unit: ndarray, grad_weight: ndarray) -> None:
     """`grad_weight` is added to, lane by lane."""
     width = len(grad)
     mean = along = full(grad, TILE, 0)
@@ -176,6 +177,7 @@ def normalise_backward(weight: ndarray, grad: ndarray, unit: ndarray, grad_weigh
             upstream *= weight[0, channel]
         store(grad, channel, 0, upstream)
         mean, along = mean + upstream, along + upstream * x
-    mean, along, inverse = mean / width, along / width, load(unit, width, 0, TILE)
+    mean = mean / width if centres else full(grad, TILE, 0)
+    along, inverse = along / width, load(unit, width, 0, TILE)
     for channel in range(width):
         store(grad, channel, 0, (load(grad, channel, 0, TILE) - mean - load(unit, channel, 0, TILE) * along) * inverse)

@@ -35,6 +35,7 @@ class _Plan(NamedTuple):
     width: int
     pieces: int
     activation: int
+    centres: bool
     norm_eps: float
     hidden_dropout_p: float
     dropout_p: float
@@ -115,7 +116,7 @@ def _begin(
             normed[channel, lane] = normed[channel, 0]
     if plan.norm_eps >= 0:
         gain, shift = _matrix(norm_weight, 1, plan.inputs), _matrix(norm_bias, 1, plan.inputs)
-        steps.normalise(gain, shift, plan.norm_eps, normed[: plan.inputs], unit)
+        steps.normalise(gain, shift, plan.norm_eps, plan.centres, normed[: plan.inputs], unit)
     if out_weight:
         _linear(weight, bias, plan.hidden, plan.inputs, normed, active)
         if plan.kept:
@@ -234,7 +235,8 @@ def _backward(
         _linear_backward(transposed, normed, used, grad_hidden, grads[0] != 0, sums, rows)
         if plan.norm_eps >= 0:
             _add_bias_gradient(normed[: plan.inputs], norm_sums)
-            steps.normalise_backward(_matrix(norm_weight, 1, plan.inputs), normed[: plan.inputs], unit, norm_sums)
+            gain = _matrix(norm_weight, 1, plan.inputs)
+            steps.normalise_backward(gain, plan.centres, normed[: plan.inputs], unit, norm_sums)
         _write(normed, first, used, addend, grad_x, plan.inputs)
 
 
@@ -273,7 +275,7 @@ def _plan(operands: Projection, kept: Tensor | None, copies: list[Tensor]) -> _P
     sizes = *x.shape, weight.shape[0], operands.width, operands.pieces, steps.ACTIVATIONS[operands.activation]
     numbers = -1.0 if eps is None else eps, float(operands.hidden_dropout_p), float(operands.dropout_p)
     parameters = _addresses((weight, bias, operands.out_weight, operands.out_bias, norm_weight, norm_bias), copies)
-    return _Plan._make((*sizes, *numbers, parameters, *_addresses(tensors, copies)))
+    return _Plan._make((*sizes, operands.centres, *numbers, parameters, *_addresses(tensors, copies)))
 
 
 def _grain(plan: _Plan, passes: int, most_tasks: int) -> int:

@@ -33,6 +33,7 @@ class _Shape(NamedTuple):
     piece: int
     """Columns in each piece of the result."""
     has_norm: bool
+    centres: bool
     adds_input: bool
     activation: str
     product: tl.dtype
@@ -87,9 +88,10 @@ def _matrix(weight, output, input, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, 
 def _unit(inputs, row, real, eps, S: tl.constexpr):
     """The norm's plain result, and 1 / deviation."""
     x = read(inputs.x, row * S.inputs, real, S.inputs, S.input_block).to(tl.float32)
-    centred = tl.where(tl.arange(0, S.input_block)[None, :] < S.inputs, x - row_sums(x) / S.inputs, 0)
-    inverse = tl.rsqrt(tl.where(real, row_sums(centred * centred) / S.inputs + eps, 1))
-    return centred * inverse, inverse
+    if S.centres:
+        x = tl.where(tl.arange(0, S.input_block)[None, :] < S.inputs, x - row_sums(x) / S.inputs, 0)
+    inverse = tl.rsqrt(tl.where(real, row_sums(x * x) / S.inputs + eps, 1))
+    return x * inverse, inverse
 
 
 @triton.jit
@@ -229,7 +231,10 @@ def _backward(inputs, grad_pieces, grads, count, eps, hidden_p, p, STRIDES: tl.c
         _keep(None, sums + S.inputs, total, row, count, channel, channel < S.inputs, S.inputs)
         if inputs.norm_weight is not None:
             total *= _vector(inputs.norm_weight, channel, S.inputs)
-        total = (total - (row_sums(total) + unit * row_sums(total * unit)) / S.inputs) * inverse
+        removed = unit * row_sums(total * unit)
+        if S.centres:
+            removed += row_sums(total)
+        total = (total - removed / S.inputs) * inverse
     if S.adds_input:
         total += read(grad_pieces[0], row * STRIDES[0], real, S.inputs, S.input_block).to(tl.float32)
     write(grads.x, row * S.inputs, real, total, S.inputs)
@@ -248,7 +253,7 @@ def _shape(operands: Projection, step: int) -> _Shape:
     dtype, piece = operands.cast or operands.x.dtype, width // operands.pieces
     step = min(step, block(hidden // operands.pieces, 16), 32 if dtype is torch.float32 or piece % 64 == 32 else 64)
     sizes = inputs, block(inputs, 16), hidden, width, block(width, 16), piece
-    options = operands.norm_eps is not None, operands.adds_input, operands.activation
+    options = operands.norm_eps is not None, operands.centres, operands.adds_input, operands.activation
     return _Shape(*sizes, *options, TYPES[dtype], launch.product_precision(dtype), _ROWS, step)
 
 

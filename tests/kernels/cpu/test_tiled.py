@@ -67,6 +67,13 @@ def test_norm_options(options):
     compare(nn.Sequential(nn.LayerNorm(9, **options), nn.Linear(9, 32)), torch.randn(45, 9, requires_grad=True))
 
 
+@pytest.mark.parametrize("options", [{}, {"elementwise_affine": False, "eps": 0.5}])
+@pytest.mark.parametrize(("rows", "width"), [(45, 9), (523, 300)])
+def test_rms_norm(options, rows, width):
+    modules = nn.Sequential(nn.RMSNorm(width, **options), nn.Linear(width, 32), nn.GELU(), nn.Linear(32, width))
+    compare(modules, (torch.randn(rows, width) + 1).requires_grad_(), adds_input=True)
+
+
 def test_frozen_and_transposed_weights():
     modules = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 20), nn.Identity(), nn.Linear(20, 8))
     modules[1].weight = nn.Parameter(torch.randn(8, 20).t())

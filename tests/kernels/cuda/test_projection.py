@@ -54,6 +54,12 @@ def test_mlps_of_any_width(mode, width, hidden):
     compare(mode, modules, mlp, lambda exact, x: x + exact(x), torch.randn(70, width))
 
 
+@pytest.mark.parametrize("mode", TOLERANCES)
+def test_rms_norm(mode):
+    modules = nn.Sequential(nn.RMSNorm(13), nn.Linear(13, 37), nn.GELU(), nn.Linear(37, 13))
+    compare(mode, modules, mlp, lambda exact, x: x + exact(x), torch.randn(70, 13) + 1)
+
+
 @pytest.mark.parametrize("act", [nn.GELU("tanh"), nn.SiLU(), nn.ReLU(), nn.Identity()], ids=str)
 def test_activations_without_a_norm_or_biases(act):
     modules = nn.Sequential(nn.Identity(), nn.Linear(7, 40, bias=False), act, nn.Linear(40, 3, bias=False))
