@@ -20,8 +20,8 @@ def is_pair(value: object) -> bool:
 def both(name: str, value: Side | Pair[Side]) -> Pair[Side]:
     """The source's and the target's. As in PyG, one value serves for both."""
     if not is_pair(value):
-        return cast(Pair[Side], (value, value))
-    sides = cast(Pair[Side], value)
+        return cast("Pair[Side]", (value, value))
+    sides = cast("Pair[Side]", value)
     if len(sides) != 2:
         raise ValueError(f"`{name}` must be a (source, target) pair, got {len(sides)} values")
     return sides[0], sides[1]
@@ -29,7 +29,7 @@ def both(name: str, value: Side | Pair[Side]) -> Pair[Side]:
 
 def padding_pair(mask: Tensor | Pair[Tensor | None] | None) -> Pair[Tensor | None]:
     """The key padding masks. One alone is the sources', which are the keys."""
-    return both("key_padding_mask", mask) if is_pair(mask) else (cast(Tensor | None, mask), None)
+    return both("key_padding_mask", mask) if is_pair(mask) else (cast("Tensor | None", mask), None)
 
 
 @torch.compiler.disable

@@ -159,7 +159,7 @@ def _pairs(
         raise ValueError(f"`x` and `y` must have the same number of columns, got {x.shape[1]} and {y.shape[1]}")
     if (batch_x is None or batch_y is None) and (count := max(clouds.count, query_clouds.count)) > 1:
         raise ValueError(f"there are {count} clouds, so both `batch_x` and `batch_y` are needed")
-    return _run(x, clouds.layout, y, query_clouds.layout, wanted, loop=False, query_side=0, name="x")
+    return search_edges(x, clouds.layout, y, query_clouds.layout, wanted, loop=False, query_side=0, name="x")
 
 
 def search_graph(
@@ -169,10 +169,10 @@ def search_graph(
     if flow not in ("source_to_target", "target_to_source"):
         raise ValueError(f"`flow` must be 'source_to_target' or 'target_to_source', got {flow!r}")
     layout = clouds.layout
-    return _run(points, layout, None, layout, wanted, bool(loop), int(flow == "source_to_target"), name)
+    return search_edges(points, layout, None, layout, wanted, bool(loop), int(flow == "source_to_target"), name)
 
 
-def _run(
+def search_edges(
     points: Tensor,
     layout: Layout,
     queries: Tensor | None,

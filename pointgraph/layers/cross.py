@@ -212,8 +212,8 @@ class CrossAttentionBlock(Branches):
         else:
             normed = sources.restore(norms[0](rows[0]), source), targets.restore(norms[1](rows[1]), target)
             keywords = {**arguments._asdict(), "batch": batch, "pos": pos, "key_padding_mask": key_padding_mask}
-            called, weights = call_layer(attn, normed, keywords, return_attention_weights)  # type: ignore[type-var]
-            out = targets.rows(called)  # type: ignore[arg-type]
+            called, weights = call_layer(attn, normed, keywords, return_attention_weights)
+            out = targets.rows(called)
         if fused is not residual:
             out = residual.add(out if scale is None else scale(out))
 
@@ -231,7 +231,7 @@ class CrossAttentionBlock(Branches):
 
 
 def _sides(x: tuple[Points, Input]) -> tuple[Points, Input]:
-    return both("x", x)  # type: ignore[return-value]
+    return both("x", x)  # type: ignore[arg-type]
 
 
 def _read_tokens(

@@ -15,6 +15,7 @@ from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.clouds import Clouds
 from pointgraph.layers import fusion
 from pointgraph.ops.attention.multihead import multi_head_attention
+from pointgraph.ops.attention.request import check_cutoff
 from pointgraph.ops.projection import Residual
 from pointgraph.patterns import Graph
 from pointgraph.patterns.edges import read_edge_index
@@ -72,6 +73,8 @@ class FusedTransformerConv(pyg.TransformerConv):
     ) -> Tensor | tuple[Tensor, tuple[Tensor, Tensor]]:
         """See `torch_geometric.nn.TransformerConv.forward`."""
         source, target = cast(tuple[Tensor, Tensor], x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x))
+        if isinstance(edge_index, Graph):
+            check_cutoff(edge_index)
         matrix = edge_index if isinstance(edge_index, Tensor) and is_torch_sparse_tensor(edge_index) else None
         if matrix is not None and matrix.shape[:2] != (shape := (len(target), len(source))):
             raise ValueError(f"a sparse `edge_index` must be a {shape} adjacency matrix, got {describe(matrix)}")

@@ -25,7 +25,8 @@ from pointgraph.tokens import Points, has_attributes
 def _voxel_sizes(first: float, stride: float | Sequence[float], count: int) -> tuple[float, ...]:
     if not isinstance(stride, Sequence):
         return tuple(first * check_length("stride", stride) ** stage for stage in range(count))
-    strides = [1.0, *stride] if len(stride) == count - 1 else per_stage("stride", stride, count)
+    given: Sequence[float] = [1.0, *stride] if len(stride) == count - 1 else stride
+    strides: list[float] = per_stage("stride", given, count)
     return tuple(first * math.prod(check_length("stride", each) for each in strides[: end + 1]) for end in range(count))
 
 

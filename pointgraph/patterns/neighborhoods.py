@@ -11,7 +11,7 @@ from pointgraph.checks import INDEX_DTYPES, check_count, check_device, check_fin
 from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry.cluster import check_backend
 from pointgraph.geometry.curves import check_order, curve_rows
-from pointgraph.geometry.neighbors import Wanted, _run, check_radius, search_graph
+from pointgraph.geometry.neighbors import Wanted, check_radius, search_edges, search_graph
 from pointgraph.geometry.points import as_points, widest_float
 from pointgraph.pairs import Pair, both, is_pair, match_clouds, padding_pair
 from pointgraph.patterns.base import Pattern
@@ -164,7 +164,7 @@ class _Search(Neighborhood, ABC):
             edge_index = search_graph(pos, clouds, wanted, loop=True, name="pos")
         else:
             queries = real_targets.pos, real_targets.clouds.layout
-            edge_index = _run(pos, clouds.layout, *queries, wanted, loop=False, query_side=1, name="pos")
+            edge_index = search_edges(pos, clouds.layout, *queries, wanted, loop=False, query_side=1, name="pos")
         cap = wanted.cap if wanted.backend == "builtin" else None
         edge_index = _among_all(edge_index, real_sources, real_targets)
         return graph_between(edge_index, targets.clouds, sources.clouds, searched_cap=cap)

@@ -87,6 +87,19 @@ def test_a_unets_step():
         close(out, model(x, pos, batch), 1e-4)
 
 
+@pytest.mark.parametrize("kind", ["unet", "ptv3"])
+def test_a_step_on_a_hierarchy_never_waits(kind):
+    x, pos, batch = ragged([14, 9], dim=4)
+    sizes = {"channels": (16, 32), "depths": 1}
+    if kind == "unet":
+        model = pg.PointUNet(4, 3, 0.1, **sizes)
+    else:
+        model = pg.PointTransformerV3(4, 3, 0.1, **sizes, decoder_channels=(16,), shuffle_orders=False)
+    with as_accelerator():
+        hierarchy = model.prepare(pos, batch)
+    assert step(model, x, hierarchy=hierarchy).waits == []
+
+
 @pytest.mark.parametrize(
     ("edges", "ids", "error", "message"),
     [
