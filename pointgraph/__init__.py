@@ -2,7 +2,7 @@
 
 from pointgraph import functional, models, terrain, tiling, transforms
 from pointgraph.functional import attention_backend
-from pointgraph.geometry import curve_order, fps, knn, knn_graph, knn_interpolate, radius, radius_graph
+from pointgraph.geometry import Taps, curve_order, fps, knn, knn_graph, knn_interpolate, radius, radius_graph
 from pointgraph.kernels import disable_kernels
 from pointgraph.layers import (
     Attention,
@@ -20,10 +20,23 @@ from pointgraph.layers import (
     TransformerDecoderLayer,
     TransformerEncoder,
     TransformerEncoderLayer,
+    VoxelConv,
     VoxelPool,
 )
-from pointgraph.models import Hierarchy, PointEncoder, PointUNet, to_onnx
-from pointgraph.patterns import KNN, Global, Graph, Groups, Neighborhood, Pattern, Radius, Window, attention_mask
+from pointgraph.models import Hierarchy, PointEncoder, PointTransformerV3, PointUNet, to_onnx
+from pointgraph.patterns import (
+    KNN,
+    CurvePatches,
+    Global,
+    Graph,
+    Groups,
+    Neighborhood,
+    Pattern,
+    Radius,
+    Window,
+    attention_mask,
+)
+from pointgraph.pyg import patch_pyg
 
 __version__ = "0.1.0"
 
@@ -32,6 +45,7 @@ __all__ = [
     "Attention",
     "CrossAttention",
     "CrossAttentionBlock",
+    "CurvePatches",
     "DistanceEncoding",
     "EdgeEncoding",
     "FourierEmbedding",
@@ -43,16 +57,19 @@ __all__ = [
     "PatchEmbedding",
     "Pattern",
     "PointEncoder",
+    "PointTransformerV3",
     "PointUNet",
     "Radius",
     "RelativeEncoding",
     "RotaryEncoding",
+    "Taps",
     "TransformerBlock",
     "TransformerConv",
     "TransformerDecoder",
     "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "VoxelConv",
     "VoxelPool",
     "Window",
     "attention_backend",
@@ -65,6 +82,7 @@ __all__ = [
     "knn_graph",
     "knn_interpolate",
     "models",
+    "patch_pyg",
     "radius",
     "radius_graph",
     "terrain",

@@ -4,5 +4,6 @@ from pointgraph.geometry.curves import curve_order
 from pointgraph.geometry.interpolation import knn_interpolate
 from pointgraph.geometry.neighbors import knn, knn_graph, radius, radius_graph
 from pointgraph.geometry.sampling import fps
+from pointgraph.geometry.taps import Taps
 
-__all__ = ["curve_order", "fps", "knn", "knn_graph", "knn_interpolate", "radius", "radius_graph"]
+__all__ = ["Taps", "curve_order", "fps", "knn", "knn_graph", "knn_interpolate", "radius", "radius_graph"]

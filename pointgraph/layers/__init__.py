@@ -2,6 +2,7 @@
 
 from pointgraph.layers.attention import Attention
 from pointgraph.layers.block import TransformerBlock
+from pointgraph.layers.convolution import VoxelConv
 from pointgraph.layers.cross import CrossAttention, CrossAttentionBlock
 from pointgraph.layers.decoder_layer import TransformerDecoderLayer
 from pointgraph.layers.encoder_layer import TransformerEncoderLayer
@@ -28,5 +29,6 @@ __all__ = [
     "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "VoxelConv",
     "VoxelPool",
 ]

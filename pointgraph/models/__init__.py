@@ -2,6 +2,7 @@
 
 from pointgraph.models.encoder import PointEncoder
 from pointgraph.models.hierarchy import Hierarchy, to_onnx
+from pointgraph.models.ptv3 import PointTransformerV3
 from pointgraph.models.unet import PointUNet
 
-__all__ = ["Hierarchy", "PointEncoder", "PointUNet", "to_onnx"]
+__all__ = ["Hierarchy", "PointEncoder", "PointTransformerV3", "PointUNet", "to_onnx"]

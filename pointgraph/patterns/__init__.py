@@ -5,5 +5,17 @@ from pointgraph.patterns.dense import attention_mask
 from pointgraph.patterns.graph import Graph
 from pointgraph.patterns.groups import Groups
 from pointgraph.patterns.neighborhoods import KNN, Global, Neighborhood, Radius, Window
+from pointgraph.patterns.serialized import CurvePatches
 
-__all__ = ["KNN", "Global", "Graph", "Groups", "Neighborhood", "Pattern", "Radius", "Window", "attention_mask"]
+__all__ = [
+    "KNN",
+    "CurvePatches",
+    "Global",
+    "Graph",
+    "Groups",
+    "Neighborhood",
+    "Pattern",
+    "Radius",
+    "Window",
+    "attention_mask",
+]

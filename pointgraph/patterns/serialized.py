@@ -15,7 +15,7 @@ from pointgraph.tokens import Tokens
 
 
 @dataclass(frozen=True)
-class Patches(Neighborhood):
+class CurvePatches(Neighborhood):
     """Point Transformer V3's pattern: each voxel attends to its run of `size` voxels along a curve.
 
     Unlike `Window`, it takes `(N, 3)` cells as `pos`, whole numbers from 0 up, and follows the authors' curves. A
@@ -26,7 +26,7 @@ class Patches(Neighborhood):
         order: The curve: `"z"`, `"z-trans"`, `"hilbert"` or `"hilbert-trans"`.
 
     Example:
-        >>> Patches(4)(torch.randint(100, (10, 3)))
+        >>> CurvePatches(4)(torch.randint(100, (10, 3)))
         Groups(queries=10, keys=10, groups=3)
     """
 
@@ -50,7 +50,7 @@ class Patches(Neighborhood):
         return patches_along(order, clouds, self.size)
 
 
-torch.serialization.add_safe_globals([Patches])
+torch.serialization.add_safe_globals([CurvePatches])
 
 
 def read_cells(name: str, cells: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from pointgraph.geometry.taps import Taps
 from pointgraph.geometry.voxels import Voxels, voxelize
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.ptv3.variants import VARIANTS
-from pointgraph.patterns.serialized import Patches, highest_cells
+from pointgraph.patterns.serialized import CurvePatches, highest_cells
 
 STEM_SIZE = 5
 
@@ -39,8 +39,14 @@ class Grid(NamedTuple):
 
 
 @torch.compiler.disable
-def build_hierarchy(grid: Grid, pos: Tensor, clouds: Clouds, cells: Tensor | None, may_shuffle: bool) -> Hierarchy:
-    """The levels of points, or of voxels with checked `cells`. Unless it `may_shuffle`, unused orders are left out."""
+def build_hierarchy(
+    grid: Grid, pos: Tensor, clouds: Clouds, cells: Tensor | None, *, may_shuffle: bool, is_kept: bool
+) -> Hierarchy:
+    """The levels of points, or of voxels with checked `cells`.
+
+    Unless it `may_shuffle`, unused orders are left out. Unless it `is_kept` for other calls, the stem gets cells in
+    place of its taps, which are the largest part and are needed only once.
+    """
     variant, batch = VARIANTS[grid.variant], None if clouds.is_single else clouds.batch.clone()
     if check_points("pos", pos).shape[1] != 3:
         raise ValueError(f"`pos` must have shape (N, 3), got {tuple(pos.shape)}")
@@ -66,12 +72,12 @@ def build_hierarchy(grid: Grid, pos: Tensor, clouds: Clouds, cells: Tensor | Non
 
         level = Level(voxels, pos, batch)
         if index == 0 and variant.has_conv_stem:
-            level.parts["stem"] = Taps(cells, batch, STEM_SIZE)
+            level.parts["stem"] = Taps(cells, batch, STEM_SIZE) if is_kept else cells
         if plan.convolves:
             level.parts["taps"] = Taps(cells, batch)
         if plan.attention_depth:
             for order in grid.orders if may_shuffle else grid.orders[: plan.attention_depth]:
-                level.parts[order] = Patches(plan.patch_size, order).of_cells(cells, clouds, highest)
+                level.parts[order] = CurvePatches(plan.patch_size, order).of_cells(cells, clouds, highest)
             if variant.rotates_by_cells:
                 level.parts["cells"] = cells.float()
         hierarchy.levels.append(level)

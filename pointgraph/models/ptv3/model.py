@@ -195,7 +195,8 @@ class PointTransformerV3(nn.Module):
         if pos is not None and not isinstance(pos, Tensor):
             pos, batch = attribute(pos, "pos"), attribute(pos, "batch", batch)
         pos, cells = self._read_places(pos, cells)
-        return build_hierarchy(self.grid, pos, Clouds(batch, pos.shape[0], pos.device), cells, self.shuffle_orders)
+        clouds = Clouds(batch, pos.shape[0], pos.device)
+        return build_hierarchy(self.grid, pos, clouds, cells, may_shuffle=self.shuffle_orders, is_kept=True)
 
     def forward(
         self,
@@ -258,7 +259,8 @@ class PointTransformerV3(nn.Module):
             return read_prepared_input(x, hierarchy, self.grid, self.in_channels, like=stem), hierarchy
         pos, cells = self._read_places(attribute(x, "pos", pos), cells)
         x, pos, clouds = read_point_input(x, pos, batch, self.in_channels, like=stem)
-        return x, build_hierarchy(self.grid, pos, clouds, cells, self.training and self.shuffle_orders)
+        shuffles = self.training and self.shuffle_orders
+        return x, build_hierarchy(self.grid, pos, clouds, cells, may_shuffle=shuffles, is_kept=False)
 
     def _read_places(self, pos: Tensor | None, cells: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Coordinates, which default to the centres of the cells, and the checked cells."""

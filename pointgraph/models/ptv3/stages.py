@@ -17,7 +17,7 @@ from pointgraph.models.hierarchy import Level
 from pointgraph.models.ptv3.grid import STEM_SIZE
 from pointgraph.models.ptv3.variants import Variant
 from pointgraph.patterns import Pattern
-from pointgraph.tokens import read_tokens
+from pointgraph.tokens import Tokens, read_tokens
 
 KINDS = ("both", "conv", "attention")
 
@@ -97,11 +97,15 @@ class BranchBlock(TransformerBlock):
 
     def forward(self, x: Tensor, mask: Pattern, *, pos: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """The new `(N, C)` rows, and the MLP's branch."""
+        x = super().forward(x, mask, pos=pos)  # type: ignore[assignment]
         tokens = replace(read_tokens(x, self.dim), clouds=mask.query_clouds)
-        x = self._residual(x, tokens).add(self.attn(self.norm1(x), mask, pos=pos))
         alone = self._residual(x, tokens)._replace(x=None)
         branch = fusion.feed_forward(x, self.mlp, norm=self.norm2, residual=alone)
         return x + branch, branch
+
+    def _feed_forward(self, rows: Tensor, norm: fusion.Part, tokens: Tokens) -> Tensor:
+        """Stop the ordinary block after its attention."""
+        return rows
 
 
 class ConvBlock(nn.Module):
@@ -174,7 +178,8 @@ class StemStage(Stage):
 
     def _enter(self, x: Tensor, level: Level, coarse: Pooled | None) -> tuple[Tensor, None]:
         x = x if level.voxels is None else x.index_select(0, level.voxels.first)
-        return self.entry(x, taps=level.parts.get("stem")), None
+        stem = level.parts.get("stem")
+        return self.entry(x, taps=Taps(stem, level.batch, STEM_SIZE) if isinstance(stem, Tensor) else stem), None
 
 
 class DownStage(Stage):
