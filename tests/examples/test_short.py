@@ -8,6 +8,8 @@ pytestmark = pytest.mark.slow
     [
         ("classify_shapes.py --steps 120", 0.6),
         ("detect.py --steps 500", 0.3),
+        ("predict_field.py --steps 250", 0.8),
+        ("learn_forces.py --steps 250", 0.8),
         ("hybrid.py --backend builtin", 0.6),
         pytest.param("hybrid.py", 0.6, marks=pytest.mark.cluster),
     ],
