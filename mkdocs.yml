@@ -8,10 +8,14 @@ nav:
   - index.md
   - inputs.md
   - neighborhoods.md
+  - cross-attention.md
+  - physics.md
   - geometry.md
   - message-passing.md
   - models.md
+  - ptv3.md
   - detectors.md
+  - recipes.md
   - lidar.md
   - own-scans.md
   - migrating.md

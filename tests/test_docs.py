@@ -22,7 +22,8 @@ def programs():
         everything = blocks(page, "python")
         plain = [block for block in everything if "torch_cluster" not in block]
         if plain:
-            yield pytest.param(plain, id=page.name, marks=[pytest.mark.slow] * ("torch.compile" in "".join(plain)))
+            is_slow = re.search(r"torch\.compile|to_onnx", "".join(plain)) is not None
+            yield pytest.param(plain, id=page.name, marks=[pytest.mark.slow] * is_slow)
         if plain != everything:
             yield pytest.param(everything, id=f"{page.name} with torch_cluster", marks=pytest.mark.cluster)
 
@@ -35,6 +36,8 @@ def test_python_blocks(program, device, tmp_path, monkeypatch):
             pytest.skip("files are read onto the CPU")
     if "import plot" in "".join(program):
         pytest.importorskip("matplotlib").use("agg")
+    for package in re.findall(r"import (vesin|lightning)", "".join(program)):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in program:
