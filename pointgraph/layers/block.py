@@ -189,4 +189,6 @@ class TransformerBlock(Branches):
             mask = sort_masks(arguments.mask, arguments.edge_index, "mask")[0]
             return read_context(None, tokens, Arguments(mask if isinstance(mask, Pattern) else None), Needs(1))
 
-        return cache.get((needs, is_stock), read)
+        context = cache.get((needs, is_stock), read)
+        context.trusts_pos = cache.trusts_pos
+        return context

@@ -44,7 +44,9 @@ class Needs(NamedTuple):
 class Cache:
     """What layers have worked out from the same arguments, such as a stack's, each thing under its settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, trusts_pos: bool = False) -> None:
+        self.trusts_pos = trusts_pos
+        """Whether the layers' `pos` is a hierarchy's own, which was checked as that was built."""
         self.entries: list[tuple[object, object]] = []
 
     def get(self, key: object, work_out: Callable[[], Read]) -> Read:
@@ -77,6 +79,7 @@ class Context:
     sources: Tokens | None = None
     """The keys' tokens, if they are other than the queries'."""
     source_pos: Tensor | None = None
+    trusts_pos: bool = False
 
     @property
     def keys(self) -> Tokens:

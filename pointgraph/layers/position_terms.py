@@ -73,7 +73,8 @@ def _coordinates(context: Context, user: str = "`pos_encoding`") -> Pair[Tensor]
         if given is None:
             raise ValueError(f"{user} needs coordinates: pass `pos`, or a Data object that has it")
         pos = tokens.coordinates(given)
-        return as_points("pos", pos) if context.is_searched else check_points("pos", pos, may_wait=False)
+        is_checked = context.is_searched or context.trusts_pos
+        return as_points("pos", pos) if is_checked else check_points("pos", pos, may_wait=False)
 
     targets = read(context.tokens, context.pos)
     if context.sources is None:

@@ -18,7 +18,7 @@ from pointgraph.layers.resolvers import reset
 from pointgraph.models.hierarchy import Hierarchy, Level, read_prepared_input
 from pointgraph.models.stage import BlockOptions, Stage, StageSettings, add_patterns, per_stage
 from pointgraph.ops.segments import check_reduction, reduce_segments
-from pointgraph.patterns import KNN, Neighborhood
+from pointgraph.patterns import KNN, Neighborhood, Pattern
 from pointgraph.tokens import Points, has_attributes
 
 
@@ -28,6 +28,15 @@ def _voxel_sizes(first: float, stride: float | Sequence[float], count: int) -> t
     given: Sequence[float] = [1.0, *stride] if len(stride) == count - 1 else stride
     strides: list[float] = per_stage("stride", given, count)
     return tuple(first * math.prod(check_length("stride", each) for each in strides[: end + 1]) for end in range(count))
+
+
+def _count_clouds(clouds: Clouds, level: Level) -> int:
+    """Without another wait for the device, if one of the level's patterns has read the ids."""
+    read = [part.query_clouds for part in level.parts.values() if isinstance(part, Pattern)]
+    for each in clouds, *read:
+        if (count := each.count_if_known(may_wait=False)) is not None:
+            return count
+    return clouds.count
 
 
 class PointEncoder(nn.Module):
@@ -187,4 +196,4 @@ class PointEncoder(nn.Module):
             points, batch = voxels.centroids(points), None if batch is None else voxels.batch  # Reading ids is a wait.
             levels.append(level := Level(voxels, points, batch))
             add_patterns(stage, level)
-        return Hierarchy(levels, pos.clone(), clouds.count, self._grids())
+        return Hierarchy(levels, pos.clone(), _count_clouds(clouds, levels[0]), self._grids())

@@ -132,7 +132,7 @@ class Stage(nn.Module):
                 if (name := _pattern_name(neighborhood)) not in level.parts:
                     raise ValueError(f"`hierarchy` has no pattern for {neighborhood}; prepare it with this model")
                 given["mask"] = level.parts[name]
-            keywords = with_cache(block, given, caches.setdefault(name, Cache()))
+            keywords = with_cache(block, given, caches.setdefault(name, Cache(trusts_pos=True)))
             if self.checkpoint and torch.is_grad_enabled():
                 # A mode that keeps the block from fusing now will have ended when backward repeats it.
                 with settings.use(settings.current()._replace(fusion=is_ordinary_call())):
