@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.inputs import points
 from benchmarks.timing import Call, Contest
-from pointgraph.layers.convolution import VoxelConv
+from pointgraph import VoxelConv
 
 
 def calls(

@@ -5,7 +5,9 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.utils import scatter
 
 import pointgraph as pg
 from benchmarks.inputs import cloud_ids, points
@@ -23,7 +25,7 @@ def _clouds(source: str) -> tuple[Tensor, Tensor | None, list[np.ndarray]]:
     return pos, batch, [part.numpy() for part in pos.split(batch.bincount().tolist())]
 
 
-def knn(source: str) -> Contest:
+def knn(source: str, through_pyg: bool = False) -> Contest:
     import pykdtree.kdtree
     import pynanoflann
 
@@ -46,7 +48,9 @@ def knn(source: str) -> Contest:
         "pykdtree": partial(edges, lambda part: pykdtree.kdtree.KDTree(part).query(part, 16)),
         "pynanoflann": partial(edges, nanoflann),
     }
-    return Contest(lambda: pg.knn_graph(pos, 16, batch, loop=True), peers, (2, None))
+    pg.patch_pyg()
+    knn_graph = pyg.knn_graph if through_pyg else pg.knn_graph
+    return Contest(partial(knn_graph, pos, 16, batch, loop=True), peers, (2, None))
 
 
 def radius(source: str) -> Contest:
@@ -88,10 +92,32 @@ def few_queries() -> Contest:
     return Contest(partial(pg.knn, pos, queries, 2000), peers, (1, None))
 
 
+def pooling(source: str, voxel_size: float) -> Contest:
+    """The maximum of 64 channels, and the mean position."""
+    from torch_cluster import grid_cluster
+    from torch_scatter import scatter_max
+
+    pos = points(source)
+    x, ours = torch.randn(len(pos), 64, requires_grad=True), pg.VoxelPool(voxel_size)
+
+    def peer(maximum: Callable[[Tensor], Tensor]) -> Tensor:
+        index = grid_cluster(pos, torch.full((3,), voxel_size)).unique(return_inverse=True)[1]
+        scatter(pos, index, reduce="mean")
+        return maximum(index)
+
+    peers = {
+        "PyG": partial(peer, lambda index: scatter(x, index, reduce="max")),
+        "torch_scatter": partial(peer, lambda index: scatter_max(x, index, dim=0)[0]),
+    }
+    return Contest(lambda: ours(x, pos).x, peers, (2, 2), [x])
+
+
 CONTESTS: dict[str, Callable[[], Contest]] = {
     **{f"`knn_graph`, {name}": partial(knn, name) for name in (*SCANS, SMALL_CLOUDS)},
+    "`knn_graph`, tile 2, PyG's after `patch_pyg`": partial(knn, "tile 2", through_pyg=True),
     **{f"`knn_graph`, 8 clouds of 1,024, {width} channels": partial(features, width) for width in (64, 256)},
     "`knn`, 16 queries in 100,000 points, k = 2,000": few_queries,
     **{f"`radius_graph`, {name}": partial(radius, name) for name in ("tile", "sweep", SMALL_CLOUDS)},
     **{f"`fps`, {name}": partial(farthest, name) for name in ("tile", "sweep", "room", SMALL_CLOUDS)},
+    "`VoxelPool`, tile at 50 cm": partial(pooling, "tile", 0.5),
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch_geometric.nn import TransformerConv
 
 import pointgraph as pg
@@ -60,12 +60,6 @@ def against_plain_block(target: float, encoding: str | None = None, autocast: bo
     return Contest(call, {"our plain block": lambda: plain(x, edge_index)}, (target, target), inputs)
 
 
-def unet() -> Contest:
-    model: nn.Module = pg.PointUNet(4, 3, 0.3)
-    call = partial(model, features("tile", 4), points("tile"))
-    return Contest(call, {"itself on scatter": pg.attention_backend("scatter")(call)}, inputs=list(model.parameters()))
-
-
 CONTESTS: dict[str, Callable[[], Contest]] = {
     "`attention`, tile": partial(function, "tile"),
     "`attention`, tile shuffled": partial(function, "tile shuffled"),
@@ -80,5 +74,4 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "block with `rope`, tile": partial(against_plain_block, 1 / 1.35, "rope"),
     "block with `relative`, tile": partial(against_plain_block, 1 / 1.35, "relative"),
     "block under bfloat16 autocast, tile": partial(against_plain_block, 1, autocast=True),
-    "`PointUNet`, tile": unet,
 }

@@ -1,7 +1,4 @@
-"""The LiDAR example's `predict` on ten million points.
-
-If `POINTGRAPH_RELEASE` names the source folder of release 0.1.0, its `predict` is timed too.
-"""
+"""The LiDAR example's `predict` on ten million points."""
 
 import os
 import subprocess
@@ -21,11 +18,6 @@ import pathlib, sys
 from lidar import checkpoints, model, task
 checkpoints.save(model.untrained(task.Task(task.DEFAULT_CLASSES)), pathlib.Path(sys.argv[1]))
 """
-_SAVE_UNTRAINED_RELEASE = """
-import pathlib, sys
-from lidar import model
-model.save(model.PointUNet(**model.SETTINGS), pathlib.Path(sys.argv[1]))
-"""
 _COPIES_ACROSS, _TILE_SIDE = 11, 50
 
 
@@ -39,10 +31,11 @@ def _write_mosaic(path: Path) -> int:
         return writer.header.point_count
 
 
-def _time_predict(root: Path, save_untrained: str, source: Path) -> tuple[float, float]:
+def _time_predict(source: Path) -> tuple[float, float]:
     """Seconds and peak gigabytes of the whole process."""
+    root = Path(__file__).parents[1]
     folder, place = source.parent, {"cwd": root / "examples", "env": os.environ | {"PYTHONPATH": str(root)}}
-    subprocess.run([sys.executable, "-c", save_untrained, folder], check=True, **place)
+    subprocess.run([sys.executable, "-c", _SAVE_UNTRAINED, folder], check=True, **place)
     command = [sys.executable, "segment_lidar.py", "predict", folder]
     tile = Path(os.environ["POINTGRAPH_DATA"], SCANS["tile"]).absolute()
     subprocess.run([*command, tile, folder / "out.laz"], check=True, capture_output=True, **place)  # Compiles kernels.
@@ -57,8 +50,5 @@ def _time_predict(root: Path, save_untrained: str, source: Path) -> tuple[float,
 def figures() -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         count = _write_mosaic(source := Path(folder, "mosaic.laz"))
-        seconds, gigabytes = _time_predict(Path(__file__).parents[1], _SAVE_UNTRAINED, source)
+        seconds, gigabytes = _time_predict(source)
         yield f"`predict`, {count / 1e6:.1f}M points", f"{seconds:.0f} s, {gigabytes:.1f} GB for the whole process"
-        if release := os.environ.get("POINTGRAPH_RELEASE"):
-            before, gigabytes = _time_predict(Path(release).absolute(), _SAVE_UNTRAINED_RELEASE, source)
-            yield "The same with release 0.1.0", f"{before:.0f} s ({before / seconds:.1f}x as long), {gigabytes:.1f} GB"

@@ -1,5 +1,7 @@
 """What users would write without this library."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -24,13 +26,24 @@ class MessageAttention(MessagePassing):
 
 
 class ConvAttention(nn.Module):
-    def __init__(self, dim: int, heads: int) -> None:
+    def __init__(self, dim: int, heads: int, features: int | None = None) -> None:
         super().__init__()
-        self.conv = TransformerConv(dim, dim // heads, heads, bias=False, root_weight=False)
+        self.conv = TransformerConv(dim, dim // heads, heads, edge_dim=features, bias=False, root_weight=False)
         self.proj = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         return self.proj(self.conv(x, edge_index))
+
+
+class EdgeAttention(ConvAttention):
+    """Its edge features are a `network` of the offsets."""
+
+    def __init__(self, dim: int, heads: int, network: nn.Module, features: int) -> None:
+        super().__init__(dim, heads, features)
+        self.network = network
+
+    def forward(self, x: Tensor, edge_index: Tensor, pos: Tensor) -> Tensor:
+        return self.proj(self.conv(x, edge_index, self.network(pos[edge_index[0]] - pos[edge_index[1]])))
 
 
 class PaddedAttention(nn.Module):
@@ -73,7 +86,7 @@ class WindowAttention(LoopAttention):
 class Block(nn.Module):
     """`TransformerBlock` around another attention."""
 
-    def __init__(self, kind: type[nn.Module], dim: int, heads: int) -> None:
+    def __init__(self, kind: Callable[[int, int], nn.Module], dim: int, heads: int) -> None:
         super().__init__()
         self.norm1, self.attention, self.norm2 = nn.LayerNorm(dim), kind(dim, heads), nn.LayerNorm(dim)
         self.mlp = MLP([dim, 4 * dim, dim], act="gelu", norm=None)
@@ -81,6 +94,19 @@ class Block(nn.Module):
     def forward(self, x: Tensor, *pattern: object) -> Tensor:
         x = x + self.attention(self.norm1(x), *pattern)
         return x + self.mlp(self.norm2(x))
+
+
+class CrossBlock(Block):
+    """`CrossAttentionBlock` around a bipartite `TransformerConv`."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__(ConvAttention, dim, heads)
+        self.norm_source = nn.LayerNorm(dim)
+
+    def forward(self, x: tuple[Tensor, Tensor], edge_index: Tensor) -> Tensor:
+        source, target = x
+        target = target + self.attention((self.norm_source(source), self.norm1(target)), edge_index)
+        return target + self.mlp(self.norm2(target))
 
 
 def compiled(module: nn.Module, *arguments: object) -> Call:
