@@ -74,7 +74,7 @@ def lowest_corners(pos: Tensor, clouds: Clouds) -> Tensor:
 def cloud_extremes(pos: Tensor, clouds: Clouds, reduce: str) -> Tensor:
     """The `"amin"` or `"amax"` of `(N, D)` values over each row's cloud, in a shape that broadcasts to the rows."""
     if clouds.count == 1:
-        return torch.stack([getattr(column, reduce)() for column in pos.unbind(1)])
+        return torch.stack([getattr(column.contiguous(), reduce)() for column in pos.unbind(1)])
     index = clouds.batch[:, None].expand_as(pos)
     extremes = pos.new_zeros(clouds.count, pos.shape[1]).scatter_reduce_(0, index, pos, reduce, include_self=False)
     return extremes.index_select(0, clouds.batch)

@@ -76,7 +76,7 @@ def group_voxels(pos: Tensor, size: float, batch: Tensor | None, origin: Sequenc
     if not len(pos):
         return [pos.new_zeros(count, dtype=torch.long) for count in (0, 0, 0, 1, 0)]
     corner = lowest_corners(pos, clouds) if origin is None else torch.tensor(origin, dtype=pos.dtype, device="cpu")
-    cells = ((pos - corner.to(pos.device, non_blocking=True)) / size + _WALL_TOLERANCE).floor_()
+    cells = (pos - corner.to(pos.device, non_blocking=True)).div_(size).add_(_WALL_TOLERANCE).floor_()
     cells = (cells if origin is None else cells - lowest_corners(cells, clouds)).t().contiguous()
     extents, keys = cells.amax(1) + 1, clouds.batch
     for column, extent in zip(cells.long(), extents.long(), strict=True):

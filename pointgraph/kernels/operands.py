@@ -205,13 +205,26 @@ class Offsets(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """The sum or the mean of each segment's rows. `ptr` and `order` are the `Layout` of the rows' `segment`."""
+    """The `"sum"`, `"mean"` or `"max"` of each segment's rows, or zeros if it has none.
+
+    `ptr` and `order` are the `Layout` of the rows' `segment`.
+    """
 
     values: Tensor
     segment: Tensor
     ptr: Tensor
     order: Tensor | None
-    averages: bool
+    reduce: str
+
+    def allocate(self) -> Results:
+        """The result; then the first row that holds each maximum, NaN counting highest."""
+        shape = self.ptr.shape[0] - 1, self.values.shape[1]
+        return [empty(shape, self.values), empty(shape, self.values, torch.int32) if self.reduce == "max" else None]
+
+    def spread(self, grad: Tensor) -> Tensor:
+        """The gradient of the values, from that of their sums or means."""
+        grad = grad / self.ptr.diff().clamp(min=1)[:, None] if self.reduce == "mean" else grad
+        return grad.index_select(0, self.segment)
 
 
 class Convolution(NamedTuple):

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.clouds import Clouds
 from pointgraph.kernels.operands import Layout, Results, Segments, precise_dtype
 from pointgraph.modes import has_values
-from pointgraph.ops.define import Operation, index_operator
+from pointgraph.ops.define import Operation
 
 REDUCTIONS = ("max", "mean", "sum")
 
@@ -26,16 +25,10 @@ def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str, layo
     """
     if has_values(values) and len(values) != len(index):  # Kernels check no bounds.
         raise ValueError(f"`x` must have a row for each of {len(index)} points, got {tuple(values.shape)}")
-    kernel = None if layout is None else _sums.find_kernel(values)
-    if reduce == "max" and not (has_values(values) and not len(values)):
-        winners = (
-            segment_argmax(values.detach(), *layout)[0] if kernel and layout else _argmax(values.detach(), index, count)
-        )
-        is_empty = winners[:, :1] == values.shape[0]
-        return values.gather(0, winners.clamp_max_(values.shape[0] - 1)).masked_fill(is_empty, 0)
+    kernel = None if layout is None else _reduce.find_kernel(values)
     if kernel is None or layout is None:
-        return _sum(values, index, count, reduce == "mean")
-    (out,) = _sums(Segments(values, index, layout.ptr, layout.order, reduce == "mean"), kernel)
+        return _plain(values, index, count, reduce)
+    out, _ = _reduce(Segments(values, index, layout.ptr, layout.order, reduce), kernel)
     assert out is not None
     return out
 
@@ -45,27 +38,23 @@ def sorted_layout(index: Tensor, count: int) -> Layout:
     return Layout(torch.searchsorted(index.contiguous(), torch.arange(count + 1, device=index.device)), None)
 
 
-def _sum(values: Tensor, index: Tensor, count: int, averages: bool) -> Tensor:
+def _plain(values: Tensor, index: Tensor, count: int, reduce: str) -> Tensor:
+    if reduce == "max" and not (has_values(values) and not len(values)):
+        winners = _argmax(values.detach(), index, count)
+        is_empty = winners[:, :1] == values.shape[0]
+        return values.gather(0, winners.clamp_max_(values.shape[0] - 1)).masked_fill(is_empty, 0)
     wide = values.to(precise_dtype(values))
     total = wide.new_zeros(count, wide.shape[1]).scatter_add(0, index[:, None].expand_as(wide), wide)
-    if averages:
+    if reduce == "mean":
         total = total / index.new_zeros(count).scatter_add(0, index, torch.ones_like(index)).clamp(min=1)[:, None]
     return total.to(values.dtype)
 
 
-def _plain_sums(operands: Segments) -> Results:
-    return [_sum(operands.values, operands.segment, operands.ptr.shape[0] - 1, operands.averages)]
+def _plain_segments(operands: Segments) -> Results:
+    return [_plain(operands.values, operands.segment, operands.ptr.shape[0] - 1, operands.reduce), None]
 
 
-_sums = Operation("segment_sum", Segments, kernels.segments, _plain_sums)
-
-
-@index_operator(lambda values, ptr, _: [ptr.new_empty(ptr.shape[0] - 1, values.shape[1])])
-def segment_argmax(values: Tensor, ptr: Tensor, order: Tensor | None) -> list[Tensor]:
-    """`_argmax` for groups with this layout."""
-    if kernel := kernels.find(kernels.segments, values):
-        return [kernel.argmax(values, Layout(ptr, order))]
-    return [_argmax(values, Clouds.from_layout(Layout(ptr, order), len(values)).batch, len(ptr) - 1)]
+_reduce = Operation("reduce_segments", Segments, kernels.segments, _plain_segments)
 
 
 def _argmax(values: Tensor, index: Tensor, count: int) -> Tensor:

@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pointgraph as pg
 from pointgraph.kernels.cpu.runtime.jit import Kernel
-from pointgraph.layers.convolution import VoxelConv
 from tests import cases
 from tests.reference import DIM, close, gradients, ragged, same_with_gradients
 from tests.voxels import occupied
@@ -40,7 +39,7 @@ def use_everything():
         cases.make(name, p=0.2)().sum().backward()
     x, pos, batch = ragged([9, 5], shuffle=True)
     pg.fps(pos, batch)
-    VoxelConv(DIM, 5)(x.requires_grad_(), *occupied([9, 5])).sum().backward()
+    pg.VoxelConv(DIM, 5)(x.requires_grad_(), *occupied([9, 5])).sum().backward()
     linear, mlp, affine = (
         pg.ops.projection.linear,
         pg.ops.projection.mlp,
@@ -61,21 +60,20 @@ def test_no_kernel_runs_outside_an_operator(monkeypatch, device):
 def checked_operators():
     for name in NAMES:
         if name not in ("offset_features_backward", "turns_backward"):  # Their gradients are the plain ones.
-            yield pytest.param(name, marks=[pytest.mark.triton] * name.startswith(("segment", "turns")))
+            yield pytest.param(name, marks=[pytest.mark.triton] * (name == "turns"))
 
 
 @pytest.mark.parametrize("name", list(checked_operators()))
 def test_opcheck(name, request):
     with Calls() as mode:
-        if request.node.get_closest_marker("triton"):  # Only GPUs have these kernels.
+        if request.node.get_closest_marker("triton"):  # Only GPUs have this kernel.
             request.getfixturevalue("triton_kernels")
             x, pos, _ = ragged([9])
             pg.RotaryEncoding()(*[x.view(9, 2, 8)] * 2, pos)
-            sum(pg.VoxelPool(0.5, reduce)(x.requires_grad_(), pos).x.sum() for reduce in ("max", "mean")).backward()
         else:
             use_everything()
     _, _, batch = ragged([3, 4], shuffle=True)
-    for arguments, keywords in mode.calls.get(name, [((batch, None, "batch"), {})])[:2]:
+    for arguments, keywords in mode.calls.get(name, [((batch, None, "batch"), {})])[: 4 if "segments" in name else 2]:
         trains = not name.endswith("backward")
         arguments = tree_map_only(
             torch.Tensor, lambda t, trains=trains: t.detach().requires_grad_(trains and t.requires_grad), arguments

@@ -1,6 +1,5 @@
 """Sums and maxima over short runs of rows, such as a voxel's, in a fixed order and with no atomics."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,10 +7,11 @@ from torch import Tensor
 from pointgraph.kernels.cuda import launch
 from pointgraph.kernels.cuda.launch import block, packed
 from pointgraph.kernels.cuda.tiles import rows_at
-from pointgraph.kernels.memory import empty
-from pointgraph.kernels.operands import Gradients, Layout, Results, Segments
+from pointgraph.kernels.operands import Gradients, Results, Segments
 
+SAVED = (1,)
 _MAX_COLUMNS, _CELLS = 128, 256  # Of a program, which is one warp.
+allocate = Segments.allocate
 
 
 @triton.jit(do_not_specialize=["count", "absent"])
@@ -20,6 +20,7 @@ def _reduce(
     ptr,
     order,
     out,
+    winners,
     count,
     absent,
     REDUCE: tl.constexpr,
@@ -27,7 +28,7 @@ def _reduce(
     BLOCK: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ):
-    """For `"argmax"`, the first row that holds each maximum, NaN counting highest, or `absent` if there is none."""
+    """The winner of an empty segment is `absent`."""
     program, parts = tl.program_id(0).to(tl.int64), (WIDTH + BLOCK - 1) // BLOCK
     segment = (program // parts * SEGMENTS + tl.arange(0, SEGMENTS))[:, None]
     column = (program % parts * BLOCK + tl.arange(0, BLOCK))[None, :]
@@ -39,7 +40,7 @@ def _reduce(
             live = first + done + step < end
             row = rows_at(order, first + done + step, live)
             value = tl.load(values + row * WIDTH + column, live & (column < WIDTH), 0).to(total.dtype)
-            if REDUCE == "argmax":
+            if REDUCE == "max":
                 wins = live & ((winner == absent) | (value > total) | ((value != value) & (total == total)))
                 total, winner = tl.where(wins, value, total), tl.where(wins, row, winner)
             else:
@@ -47,33 +48,24 @@ def _reduce(
         done += 4
     if REDUCE == "mean":
         total /= tl.maximum(end - first, 1).to(total.dtype)
-    result = winner if REDUCE == "argmax" else total.to(out.dtype.element_ty)
-    tl.store(out + segment * WIDTH + column, result, (segment < count) & (column < WIDTH))
-
-
-def _launch(values: Tensor, layout: Layout, out: Tensor, reduce: str) -> None:
-    (count, width), side = out.shape, min(block(out.shape[1]), _MAX_COLUMNS)
-    segments = min(_CELLS // side, 32)
-    arguments = packed(values), *layout, out, count, values.shape[0], reduce, width, side, segments
-    launch.launch(_reduce, triton.cdiv(count, segments) * triton.cdiv(width, side), values, *arguments, num_warps=1)
-
-
-def argmax(values: Tensor, layout: Layout) -> Tensor:
-    """See `segment_argmax`."""
-    _launch(
-        values, layout, out := values.new_empty(layout.ptr.shape[0] - 1, values.shape[1], dtype=torch.long), "argmax"
-    )
-    return out
-
-
-def allocate(operands: Segments) -> list[Tensor]:
-    return [empty((operands.ptr.shape[0] - 1, operands.values.shape[1]), operands.values)]
+    cells, is_real = segment * WIDTH + column, (segment < count) & (column < WIDTH)
+    tl.store(out + cells, total.to(out.dtype.element_ty), is_real)
+    if REDUCE == "max":
+        tl.store(winners + cells, winner.to(tl.int32), is_real)
 
 
 def forward(operands: Segments, results: list[Tensor]) -> None:
-    _launch(operands.values, Layout(operands.ptr, operands.order), results[0], "mean" if operands.averages else "sum")
+    values, (count, width) = operands.values, results[0].shape
+    side = min(block(width), _MAX_COLUMNS)
+    segments = min(_CELLS // side, 32)
+    arguments = packed(values), operands.ptr, operands.order, *results, count, values.shape[0], operands.reduce
+    programs = triton.cdiv(count, segments) * triton.cdiv(width, side)
+    launch.launch(_reduce, programs, values, *arguments, width, side, segments, num_warps=1)
 
 
 def backward(operands: Segments, saved: Results, grad_results: list[Tensor], wanted: list[str]) -> Gradients:
-    grad = grad_results[0] / operands.ptr.diff().clamp(min=1)[:, None] if operands.averages else grad_results[0]
-    return {"values": grad.index_select(0, operands.segment)}
+    grad, winners, segment = grad_results[0], saved[0], operands.segment
+    if winners is None:
+        return {"values": operands.spread(grad)}
+    count = segment.shape[0]  # A spare row takes the gradients of empty segments.
+    return {"values": grad.new_zeros(count + 1, grad.shape[1]).scatter_(0, winners.long(), grad)[:count]}

@@ -16,6 +16,7 @@ from pointgraph import kernels
 from pointgraph.kernels.operands import Layout, Sampling, Search
 from pointgraph.layers.convolution import VoxelConv
 from pointgraph.layers.fusion import feed_forward
+from pointgraph.ops.segments import reduce_segments
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 MOST_SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -215,9 +216,8 @@ def test_the_other_kernels(built, capability, dtype):
     layout = Layout(torch.tensor([0, 50, 99]), order)
     pg.geometry.curves.sort_along_curve(pos, layout, "z-trans" if order is None else "hilbert", exact=False)
     pg.curve_order(pos[:, :2], torch.zeros(99).long())
-    for reduce in "sum", "mean":
-        kernels.find(kernels.segments, x)._launch(x, layout, x.new_empty(2, 48), reduce)
-    kernels.find(kernels.segments, x).argmax(x, layout)
+    for reduce in "sum", "mean", "max":
+        reduce_segments(x, torch.arange(99) // 50, 2, reduce, layout)
     kernels.find(kernels.sampling, x).farthest_points(
         Sampling(pos, layout, layout.ptr[:2], layout.ptr[1:], 99, 50 * dtype.itemsize**2)
     )
