@@ -100,6 +100,24 @@ def test_autocast(name, sliced, device):
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
+@pytest.mark.parametrize("dim", [16, 272])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision_without_the_processors_products(dim, autocast, monkeypatch, device):
+    if device.type != "cpu":
+        pytest.skip("about a CPU kernel")
+    monkeypatch.setitem(projection._HAS_PRODUCTS, torch.bfloat16, False)
+    widened, widen = [], projection._widened
+    monkeypatch.setattr(projection, "_widened", lambda operands: widened.append(1) or widen(operands))
+    dtype = torch.float32 if autocast else torch.bfloat16
+    block, x = pg.TransformerBlock(dim, 2).to(dtype), torch.randn(70, dim, dtype=dtype, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        out = block(x)
+    expected, inputs = reference.block(block, x, reference.all_pairs(torch.zeros(70))), [x, *block.parameters()]
+    assert out.dtype == dtype and len(widened) == 3
+    for ours, theirs in [(out, expected), *zip(gradients(out, inputs), gradients(expected, inputs), strict=True)]:
+        assert (ours.double() - theirs).norm() < 0.02 * theirs.double().norm()
+
+
 @pytest.mark.parametrize("path", ["norm1", "attn", "attn.qkv", "attn.proj", "mlp", "mlp.act", "mlp.lins.1"])
 @pytest.mark.parametrize("slices", [False, True])
 def test_hooks_see_one_whole_call(path, slices, sliced):

@@ -26,11 +26,11 @@ Result = TypeVar("Result")
 
 
 def wins(operands: Projection) -> bool:
-    """Whether this beats whole tensors: through the cache, or through oneDNN's faster products."""
+    """Whether this beats whole tensors: through the cache, or through oneDNN's wider vectors."""
     x = operands.x
     if x.dtype is not torch.float32 or operands.cast is not None:
         return x.numel() * (operands.cast or x.dtype).itemsize >= _MIN_BYTES
-    return x.shape[0] >= MIN_ROWS or _suits_onednn(x, x.shape[1])
+    return x.shape[0] >= MIN_ROWS or (_HAS_AVX512 and _suits_onednn(x, x.shape[1]))
 
 
 def _whole_steps(x: Tensor) -> Tensor:
