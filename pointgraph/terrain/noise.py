@@ -15,18 +15,43 @@ _SCALES = 7
 Counts = NDArray[np.int64]
 
 
-def _surroundings(cells: Tensor, counts: Tensor) -> tuple[Counts, Counts, Counts]:
-    """For sorted voxels: the points in the 3 x 3 x 3 around each, in the columns under those, and in whole columns."""
-    x, y, z = (cells - cells.amin(0) + 1).long().numpy().T
-    depth, height = int(y.max()) + 2, int(z.max()) + 2
-    columns = (x * depth + y) * height
-    keys, running = columns + z, np.concatenate([[0], counts.numpy().cumsum()])
-    bottom, under, over, top = np.zeros((4, len(keys)), np.int64)
-    for east, north in product((-1, 0, 1), repeat=2):
-        shift = (east * depth + north) * height
-        for total, bound in (bottom, columns), (under, keys - 1), (over, keys + 2), (top, columns + height):
-            total += running[keys.searchsorted(bound + shift)]
-    return over - under, under - bottom, top - bottom
+class _Columns:
+    """Counts of the points in the 3 x 3 columns around each of some sorted voxels."""
+
+    def __init__(self, cells: Tensor, counts: Tensor) -> None:
+        x, y, z = cells.long().numpy().T
+        x, y, z = x - x.min() + 1, y - y.min() + 1, z - z.min() + 1
+        self.depth, self.height = int(y.max()) + 2, int(z.max()) + 2
+        self.feet = (x * self.depth + y) * self.height
+        self.keys, self.running = self.feet + z, np.concatenate([[0], counts.numpy().cumsum()])
+
+    def _before(self, keys: Counts, norths: tuple[int, ...] = (-1, 0, 1)) -> Counts:
+        """The points that come before `keys`, summed over their shifts to the columns around."""
+        shifts = [(east * self.depth + north) * self.height for east, north in product((-1, 0, 1), norths)]
+        return np.sum([self.running[self.keys.searchsorted(keys + shift)] for shift in shifts], axis=0)
+
+    def whole(self) -> Counts:
+        """Three columns in a row are one run of keys."""
+        return self._before(self.feet, (2,)) - self._before(self.feet, (-1,))
+
+    def near_and_below(self, voxels: Counts) -> tuple[Counts, Counts]:
+        """The points in the 3 x 3 x 3 around each of `voxels`, and under those."""
+        under = self._before(self.keys[voxels] - 1)
+        return self._before(self.keys[voxels] + 2) - under, under - self._before(self.feet[voxels])
+
+
+def _stray_voxels(cells: Tensor, counts: Tensor, scale: int, max_share: float) -> Tensor:
+    columns = _Columns(cells, counts)
+    whole = usual = columns.whole()
+    if scale == _SCALES - 1:  # A point far from the scan has a column to itself, so it gets the usual one.
+        usual = np.maximum(whole, np.average(whole, weights=counts.numpy()))
+    suspects = np.flatnonzero(counts.numpy() <= max_share * usual)
+    near, below = columns.near_and_below(suspects)
+    is_low = near + below <= max_share * whole[suspects]
+    is_alone = (scale > 0) & (near <= 2**scale) & (near <= max_share * usual[suspects])
+    is_stray = np.zeros(len(cells), bool)
+    is_stray[suspects] = is_low | is_alone
+    return torch.from_numpy(is_stray)
 
 
 def find_noise(pos: Tensor, gap: float = 1.0, max_share: float = 0.01) -> Tensor:
@@ -58,12 +83,7 @@ def find_noise(pos: Tensor, gap: float = 1.0, max_share: float = 0.01) -> Tensor
     for scale in range(_SCALES):
         parent, first, *_ = voxelize(cells, 1.0)
         cells, counts = cells[first], torch.zeros_like(first).index_add_(0, parent, counts)
-        near, below, column = _surroundings(cells, counts)
-        is_low = near + below <= max_share * column
-        if scale == _SCALES - 1:  # A point far from the scan has a column to itself, so it gets the usual one.
-            column = np.maximum(column, np.average(column, weights=counts.numpy()))
-        is_alone = (scale > 0) & (near <= 2**scale) & (near <= max_share * column)
-        levels.append((parent, torch.from_numpy(is_low | is_alone)))
+        levels.append((parent, _stray_voxels(cells, counts, scale, max_share)))
         cells = (cells / 2).floor_()
     is_noise = torch.zeros_like(levels[-1][1])
     for parent, found in reversed(levels):
