@@ -104,6 +104,12 @@ def run_sequence(x: Tensor, modules: nn.Module) -> Tensor:
     return feed_forward(x, (*parts[1:3], None, parts[3], None), norm=parts[0]) if len(parts) == 4 else modules(x)
 
 
+def run_network(x: Tensor, network: Part) -> Tensor:
+    """`network(x)`, where that is often PyG's `MLP`, or a `Sequential` of a linear, an activation and a linear."""
+    parts = list(network) if is_stock(network, nn.Sequential) else []
+    return feed_forward(x, (parts[0], parts[1], None, parts[2], None) if len(parts) == 3 else network)
+
+
 def edge_terms(linear: nn.Module, features: Tensor) -> EdgeTerms:
     """`linear(features)`, to be added to keys and values."""
     may_skip = is_ordinary_call() or (is_traced() and not _has_global_hook())  # A tracer's own modes change nothing.

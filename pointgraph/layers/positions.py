@@ -10,6 +10,7 @@ from pointgraph.checks import check_count, check_device, check_float_tensor, che
 from pointgraph.clouds import Clouds
 from pointgraph.geometry.points import as_points
 from pointgraph.kernels.operands import precise_dtype
+from pointgraph.layers.fusion import run_network
 from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.positions import EdgeEnds, distance_features, offset_features, read_edge_shift, rotate, turns
@@ -203,7 +204,7 @@ class EdgeEncoding(GraphEncoding):
         reset(self.network)
 
     def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
-        out = self.network(ends.offsets(self.key_weight.dtype).to(self.key_weight.dtype))
+        out = run_network(ends.offsets(self.key_weight.dtype).to(self.key_weight.dtype), self.network)
         shape = ends.graph.num_edges, self.key_weight.shape[1]
         if not isinstance(out, Tensor) or out.shape != shape:
             raise ValueError(f"`network` must return (edges, features) = {shape}, got {describe(out)}")

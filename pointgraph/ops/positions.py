@@ -127,7 +127,8 @@ def distance_features(ends: EdgeEnds, count: int, length_scale: float, dtype: to
     squared = _squared_lengths(ends, length_scale, dtype)
     places = ((squared * count**2 + 0.25) / (squared + 1)).sqrt()  # The constant keeps the root smooth at zero.
     gaps = places - (torch.arange(count, dtype=places.dtype, device=places.device) + 0.5)
-    return gaps.square().clamp(max=60).mul(-0.5).exp().to(dtype)  # Subnormal numbers would slow every product.
+    # In place, since fresh memory costs more than the arithmetic. Subnormal numbers would slow every product.
+    return gaps.pow_(2).clamp_max_(60).mul_(-0.5).exp_().to(dtype)
 
 
 def fade(ends: EdgeEnds, cutoff: float, padding: Tensor | None, dtype: torch.dtype) -> Fade:
