@@ -32,10 +32,18 @@ def _attend_in_patches(packed: Tensor, bounds: Tensor, size: int, scale: float, 
     return scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).flatten(0, 1)
 
 
+def _z_order(*axes: Tensor, **_: object) -> Tensor:
+    """By tables of bytes, as in `ocnn`, which the peer would call, but which needs torchvision."""
+    spread = sum(((torch.arange(256) >> bit) & 1) << 3 * bit for bit in range(8))
+    x, y, z = (spread[axis & 255] | spread[axis >> 8] << 24 for axis in axes)
+    return x << 2 | y << 1 | z
+
+
 def _ptv3(voxel_size: float, target: float | None, variant: str = "ptv3-1.5.1") -> Contest:
     from spconv import pytorch as spconv
     from torch_pointcloud.layers import serialized_attention
     from torch_pointcloud.models.point_transformer_v3 import PointTransformerV3Segmentation
+    from torch_pointcloud.ops import serialization
 
     with mock.patch.object(serialized_attention, "_FLASH_ATTN_AVAILABLE", True):
         peer = PointTransformerV3Segmentation(
@@ -53,7 +61,8 @@ def _ptv3(voxel_size: float, target: float | None, variant: str = "ptv3-1.5.1") 
     ours, (x, cells) = PointTransformerV3.from_checkpoint(peer.state_dict(), variant), _room(6, voxel_size)
 
     def run_peer() -> Tensor:
-        with mock.patch.object(serialized_attention, "_flash_attend_qkv", _attend_in_patches):
+        attention = mock.patch.object(serialized_attention, "_flash_attend_qkv", _attend_in_patches)
+        with attention, mock.patch.object(serialization, "octree_encode", _z_order):
             return peer(x, cells, torch.zeros(len(x), dtype=torch.long))
 
     return Contest(partial(ours, x, cells=cells), {"torch_pointcloud": run_peer}, (target, None))
