@@ -90,8 +90,8 @@ class Hierarchy:
     settings: object
     """Those of the model that decided the levels."""
 
-    def to(self, device: torch.device | str) -> "Hierarchy":
-        """The same on another device."""
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Hierarchy":
+        """The same on another device. It always blocks, but takes `non_blocking`, which PyG's `Data.to` passes."""
         levels = [level.to(device) for level in self.levels]
         return Hierarchy(levels, self.pos.to(device), self.num_clouds, self.settings)
 

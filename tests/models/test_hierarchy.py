@@ -31,6 +31,12 @@ def test_a_pickled_hierarchy_gives_the_same_and_keeps_copies(kind, sizes, device
         same_with_gradients(model(x, hierarchy=hierarchy), expected, list(model.parameters()))
 
 
+def test_it_moves_with_the_data_that_holds_it():
+    data = Data(pos=torch.rand(20, 3))
+    data.hierarchy = pg.PointUNet(0, 3, 0.2).prepare(data)
+    assert all(level.pos.is_meta for level in data.to("meta").hierarchy.levels)
+
+
 def test_a_batch_keeps_its_empty_clouds():
     model = build(pg.PointEncoder)
     data = Batch.from_data_list([Data(x=torch.randn(n, 4), pos=torch.rand(n, 3)) for n in (30, 0)])

@@ -123,6 +123,15 @@ def test_a_hierarchy_pickles_and_gives_the_same(variant, device):
         close(model(x, hierarchy=pickle.loads(pickle.dumps(hierarchy)).to(device)), stored(variant), TOLERANCE)
 
 
+def test_a_hierarchy_keeps_copies_of_points_and_cells():
+    model = pg.PointTransformerV3(2, 3, 0.1, (6, 6), 1, (6,), variant="utonia", head_size=6).eval()
+    cells = torch.randint(9, (80, 3)).unique(dim=0)
+    x, pos = torch.randn(len(cells), 2), (cells + 0.5) / 10
+    hierarchy, expected = model.prepare(pos, cells=cells), model(x, pos, cells=cells)
+    pos.mul_(3), cells.mul_(2)
+    assert model(x, hierarchy=hierarchy).equal(expected)
+
+
 def test_data_and_cells_alone():
     model, (x, pos, batch, cells) = load("litept"), voxels()
     data = Batch.from_data_list([Data(x=x[batch == b], pos=pos[batch == b]) for b in range(5)])

@@ -50,6 +50,7 @@ def build_hierarchy(
     variant, batch = VARIANTS[grid.variant], None if clouds.is_single else clouds.batch.clone()
     if check_points("pos", pos).shape[1] != 3:
         raise ValueError(f"`pos` must have shape (N, 3), got {tuple(pos.shape)}")
+    pos = pos.clone() if is_kept else pos  # The caller may move the points later.
     hierarchy = Hierarchy([], pos, clouds.count, grid)
     voxels: Voxels | None = None
     if cells is None:  # Each voxel keeps a real point, as in the authors' sampling.
