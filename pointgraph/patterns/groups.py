@@ -28,7 +28,7 @@ class Groups(Pattern):
     """The row behind each of `keys`, if some rows are keys of two groups."""
 
     def __init__(self, ids: Tensor, batch: Tensor | None = None) -> None:
-        if isinstance(ids, Tensor) and ids.dim() == 2 and batch is None:
+        if isinstance(ids, Tensor) and ids.dim() == 2 and batch is None and not ids.is_sparse:
             clouds, ids = Clouds.uniform(ids.shape[0], ids.shape[1], ids.device), ids.flatten()
         else:
             clouds = Clouds(batch, check_ids("ids", ids).shape[0], ids.device)
@@ -111,7 +111,7 @@ def groups_between(
 
 def check_ids(name: str, ids: object) -> Tensor:
     """Return `ids`, which must be a vector of integers."""
-    if not isinstance(ids, Tensor) or ids.dtype not in INDEX_DTYPES or ids.dim() != 1:
+    if not isinstance(ids, Tensor) or ids.dtype not in INDEX_DTYPES or ids.dim() != 1 or ids.is_sparse:
         raise TypeError(f"`{name}` must be an int64 or int32 tensor with an id for each point, got {describe(ids)}")
     return ids
 

@@ -3,56 +3,16 @@
 import math
 
 import torch
-from hypothesis import event, example, given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 
 import pointgraph as pg
 from pointgraph.functional import attention
-from pointgraph.layers.convolution import VoxelConv
 from tests import cases, reference
+from tests.damage import DAMAGE, attempt, backends, damages, seeds, sizes
 from tests.reference import DIM, all_pairs, close, nearest, ragged, random_edges, same_with_gradients
 from tests.voxels import dense_convolution, occupied
-
-CLEAR = (ValueError, TypeError, IndexError)
-seeds, sizes = st.integers(0, 2**31), st.lists(st.integers(0, 40), max_size=4)
-backends = st.sampled_from(["fused", "scatter", "padded"])
-DAMAGE = {
-    "none": lambda t: t,
-    "shorter": lambda t: t[:-1],
-    "narrower": lambda t: t[..., :-1],
-    "transposed": lambda t: t.transpose(0, -1),
-    "extra axis": lambda t: t[None],
-    "flat": lambda t: t.flatten(),
-    "scalar": lambda t: t.sum(),
-    "negative": lambda t: t * -1,
-    "shifted": lambda t: t + 7,
-    "huge": lambda t: t * 2**40 if t.dtype == torch.int64 else t,
-    "nan": lambda t: t * math.nan,
-    "bool": lambda t: t > 0,
-    "int32": lambda t: t.int(),
-    "uint8": lambda t: t.byte(),
-    "float64": lambda t: t.double(),
-    "complex": lambda t: t.cfloat(),
-    "sparse": lambda t: t.to_sparse(),
-    "list": lambda t: t.tolist(),
-    "array": lambda t: t.numpy(force=True),
-    "missing": lambda t: None,
-    "text": lambda t: "x",
-}
-damages = st.sampled_from(list(DAMAGE))
-
-
-def attempt(call):
-    """The result, or None after an error that names an argument."""
-    try:
-        result = call()
-    except CLEAR as error:
-        assert "`" in str(error), error
-        event("refused")
-        return None
-    event("answered")
-    return result
 
 
 @given(sizes, st.sampled_from([(2, 8), (3, 5)]), st.booleans(), st.integers(0, 200), backends, st.booleans(), seeds)
@@ -147,7 +107,7 @@ def test_sampling_and_pooling_with_one_damaged_argument(sizes, victim, damage, c
 @given(sizes, st.integers(1, 140), st.integers(1, 140), st.sampled_from([1, 3, 5]), seeds)
 def test_convolution(sizes, inputs, outputs, size, seed):
     torch.manual_seed(seed)
-    conv, (cells, batch) = VoxelConv(inputs, outputs, size), occupied([1, *sizes], side=4)
+    conv, (cells, batch) = pg.VoxelConv(inputs, outputs, size), occupied([1, *sizes], side=4)
     x = torch.randn(len(cells), inputs, requires_grad=True)
     right = dense_convolution(x, cells, batch, conv.weight, conv.bias)
     same_with_gradients(conv(x, cells, batch), right, [x, *conv.parameters()], tolerance=1e-4)
@@ -156,7 +116,7 @@ def test_convolution(sizes, inputs, outputs, size, seed):
 @given(sizes, st.sampled_from(["x", "cells", "batch"]), damages, seeds)
 def test_a_convolution_with_one_damaged_argument(sizes, victim, damage, seed):
     torch.manual_seed(seed)
-    conv, (cells, batch) = VoxelConv(4, 3), occupied([1, *sizes], side=4)
+    conv, (cells, batch) = pg.VoxelConv(4, 3), occupied([1, *sizes], side=4)
     given = {"x": torch.randn(len(cells), 4), "cells": cells + 2, "batch": batch}
     given[victim] = DAMAGE[damage](given[victim])
     if (out := attempt(lambda: conv(**given))) is None:
