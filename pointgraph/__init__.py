@@ -38,7 +38,7 @@ from pointgraph.patterns import (
 )
 from pointgraph.pyg import patch_pyg
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KNN",

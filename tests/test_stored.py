@@ -18,12 +18,37 @@ BUILDERS = {name: lambda name=name: cases.build(name) for name in NAMES} | {
     "patches": lambda: pg.PatchEmbedding(16, 8, 3, 4),
     "fourier": lambda: pg.FourierEmbedding(8),
 }
+SMALL_PTV3 = {"channels": (6, 6), "depths": 2, "head_size": 6, "patch_size": 16, "mlp_ratio": 1}
+BUILDERS_0_2 = {
+    "cross": lambda: pg.CrossAttention(
+        16, 2, source_dim=5, qkv_bias=True, neighborhood=pg.KNN(4), pos_encoding="distance"
+    ),
+    "cross block": lambda: pg.CrossAttentionBlock(16, 2, source_dim=5, qk_norm=True, layer_scale=0.5),
+    "block options": lambda: pg.TransformerBlock(
+        16, 2, 1, qk_norm=True, layer_scale=0.5, gated=True, norm=torch.nn.RMSNorm
+    ),
+    "edge encoding": lambda: pg.Attention(
+        16, 2, neighborhood=pg.Radius(0.5, smooth=True), pos_encoding=pg.EdgeEncoding(16, torch.nn.Linear(3, 4), 4)
+    ),
+    "voxel conv": lambda: pg.VoxelConv(16, 3),
+    "unet with offsets": lambda: pg.PointUNet(16, None, 0.2, (8, 8), 1, head_size=8, offsets=True),
+    **{
+        variant: lambda variant=variant: pg.PointTransformerV3(
+            2, 3, 0.1, **SMALL_PTV3, decoder_channels=(6,), variant=variant
+        )
+        for variant in ("ptv3-1.5.1", "ptv3", "sonata", "utonia")
+    },
+    "litept": lambda: pg.PointTransformerV3(
+        2, 3, 0.1, **SMALL_PTV3, decoder_channels=(6,), variant="litept", blocks=("conv", "attention")
+    ),
+}
+RELEASES = {"0.1": BUILDERS, "0.2": BUILDERS_0_2}
 
 
-@pytest.mark.parametrize("name", BUILDERS)
-def test_release_0_1(name, device):
-    stored = torch.load(Path(__file__).parent / "stored/state_dicts_0.1.pt", map_location=device)[name]
-    module = BUILDERS[name]().eval()
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in RELEASES[release]])
+def test_a_releases_state_dict(release, name, device):
+    stored = torch.load(Path(__file__).parent / f"stored/state_dicts_{release}.pt", map_location=device)[name]
+    module = RELEASES[release][name]().eval()
     module.load_state_dict(stored["weights"], strict=True)
     out = module(stored["x"], **stored["keywords"])
     close(out if torch.is_tensor(out) else out.x, stored["out"])
