@@ -6,6 +6,7 @@ from typing import TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
+from pointgraph.modes import is_exporting
 from pointgraph.tokens import Tokens, has_attributes
 
 Side = TypeVar("Side")
@@ -42,7 +43,7 @@ def match_clouds(sources: Tokens, targets: Tokens) -> Pair[Tokens]:
     counts = sources.clouds.count_if_known(may_wait=True), targets.clouds.count_if_known(may_wait=True)
     if counts[0] is not None and counts[1] is not None:
         return _match(sources, targets, (counts[0], counts[1]))
-    return (sources, targets) if torch.compiler.is_exporting() else _match_on_values(sources, targets)
+    return (sources, targets) if is_exporting() else _match_on_values(sources, targets)
 
 
 def _match(sources: Tokens, targets: Tokens, counts: Pair[int]) -> Pair[Tokens]:

@@ -115,10 +115,18 @@ class Stage(nn.Module):
             raise TypeError(f"got unexpected keywords {unknown}; blocks take {list(BlockOptions.__annotations__)}")
         self.blocks = nn.ModuleList(_make_block(given, options) for _ in range(check_count("depths", depth, 0)))
         alternate_shifts(self.blocks)
+        self._names = [(own, _pattern_name(own)) for own in map(_neighborhood_of, self.blocks) if own is not None]
 
     def reset_parameters(self) -> None:
         """Initialise the blocks afresh."""
         reset(self.blocks)
+
+    def _name(self, neighborhood: Neighborhood) -> str:
+        """`_pattern_name`, which torch 2.11 cannot compile, worked out ahead unless the neighbourhood was replaced."""
+        for own, name in self._names:
+            if own is neighborhood:
+                return name
+        return _pattern_name(neighborhood)
 
     def forward(self, x: Tensor, level: Level, caches: dict[str, Cache]) -> Tensor:
         """Apply the blocks. `caches` holds what follows from each pattern, for every stage that visits the level."""
@@ -129,7 +137,7 @@ class Stage(nn.Module):
                 given["batch"] = level.batch
             name = ""
             if (neighborhood := _neighborhood_of(block)) is not None:
-                if (name := _pattern_name(neighborhood)) not in level.parts:
+                if (name := self._name(neighborhood)) not in level.parts:
                     raise ValueError(f"`hierarchy` has no pattern for {neighborhood}; prepare it with this model")
                 given["mask"] = level.parts[name]
             keywords = with_cache(block, given, caches.setdefault(name, Cache(trusts_pos=True)))
