@@ -12,10 +12,11 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 
-@torch.compiler.assume_constant_result  # Traced by torch 2.11's compiler, `is_exporting` would always be true.
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Whether the call is being recorded for another runtime, which has none of our kernels."""
-    return torch.compiler.is_exporting() or _is_tracing()
+    # Whenever torch 2.11's compiler traces `torch.compiler.is_exporting`, it takes that for true.
+    return torch.compiler._is_exporting_flag or _is_tracing()
 
 
 def has_mode() -> bool:

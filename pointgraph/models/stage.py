@@ -93,6 +93,7 @@ def _neighborhood_of(block: nn.Module) -> Neighborhood | None:
     return None if inner is None else inner.neighborhood or Global()
 
 
+@torch.compiler.disable
 def add_patterns(stage: nn.Module, level: Level) -> None:
     """Give `level` the patterns that it lacks for the blocks in `stage`."""
     for block in stage.modules():
