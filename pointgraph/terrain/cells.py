@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads `ndimage`, which takes a tenth of a second, on first use.
 import torch
-from scipy import ndimage
 from torch import Tensor
 
 from pointgraph.geometry.points import as_points, check_and_read, widest
@@ -49,10 +49,10 @@ def heights_above_openings(lowest: Tensor, cell_size: float, windows: Sequence[i
     z = (lowest[:, 2] - lowest[:, 2].min()).numpy()
     raster = np.full([axis.max() + 1 + _REACH for axis in place], np.inf)
     raster[place] = z
-    is_void = ndimage.minimum_filter(raster, 2 * _REACH + 1, mode="nearest") == np.inf
+    is_void = scipy.ndimage.minimum_filter(raster, 2 * _REACH + 1, mode="nearest") == np.inf
     heights = []
     for window in windows:
-        eroded = ndimage.minimum_filter(raster, window, mode="nearest")
+        eroded = scipy.ndimage.minimum_filter(raster, window, mode="nearest")
         eroded[is_void] = -np.inf
-        heights.append(z - ndimage.maximum_filter(eroded, window, mode="nearest")[place])
+        heights.append(z - scipy.ndimage.maximum_filter(eroded, window, mode="nearest")[place])
     return torch.from_numpy(np.stack(heights, axis=1))
