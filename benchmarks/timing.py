@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+_LEAST_TURNS, _WANTED_TURNS, _PATIENCE = 3, 11, 6.0  # Fresh memory makes some calls several times slower.
 
 
 @dataclass
@@ -40,8 +41,13 @@ def medians(calls: list[Call], budget: float = 1.0) -> list[float]:
     for call in calls:
         _seconds(call)
     samples: list[list[float]] = [[] for _ in calls]
-    deadline = time.perf_counter() + budget
-    while min(map(len, samples)) < 3 or time.perf_counter() < deadline:
+    started = time.perf_counter()
+
+    def is_enough() -> bool:
+        turns, spent = min(map(len, samples)), time.perf_counter() - started
+        return spent >= budget and turns >= (_WANTED_TURNS if spent < _PATIENCE else _LEAST_TURNS)
+
+    while not is_enough():
         for call, times in zip(calls, samples, strict=True):
             turn_ends = time.perf_counter() + 0.05
             times.append(_seconds(call))
