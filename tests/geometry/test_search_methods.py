@@ -1,6 +1,10 @@
 """Every method of the CPU's search gives the brute-force answer, on the inputs that strain its shortcuts."""
 
+import json
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -188,3 +192,10 @@ def test_a_capped_wide_radius_is_not_quadratic():
 def test_a_huge_k_is_not_quadratic():
     x = torch.rand(2_000_000, 1, dtype=torch.float64)  # Insertion would take hours.
     assert pg.knn(x, x.new_zeros(1, 1), len(x))[1].equal(x[:, 0].argsort(stable=True))
+
+
+@pytest.mark.slow
+def test_ties_stay_in_bounds_when_a_point_wants_only_itself():
+    program = "import pointgraph, torch; print(pointgraph.knn_graph(torch.zeros(11, 3), 1, loop=True).tolist())"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"NUMBA_BOUNDSCHECK": "1"})
+    assert json.loads(printed) == [list(range(11))] * 2

@@ -150,7 +150,7 @@ def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, fir
     points, queries, skips_self, limit, cap, offsets, table, counts = job
     ptr, roots, rows, axes, boxes, splits = forest
     stack, group = np.empty((MAX_DEPTH, 3), np.int64), aligned_empty(dims, 2 * LANES, np.float64)
-    longest, slots = min(cap, LONGEST_LIST) + skips_self + _MANY_SPARE_RANKS, _FEWEST_SLOTS
+    longest, slots = min(max(cap, 1), LONGEST_LIST) + skips_self + _MANY_SPARE_RANKS, _FEWEST_SLOTS
     while slots < longest * _SLOTS_PER_RANK:
         slots *= 2
     lists, waiting = aligned_empty(longest, LANES, np.int32), aligned_empty(LANES + 4, LANES, np.int32)
