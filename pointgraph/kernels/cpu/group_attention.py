@@ -36,7 +36,8 @@ allocate = GroupAttention.allocate
 _KEY_BLOCK = 3072 // LANES  # A block's weights take 12 kB, so that backward's two stay in the nearest cache.
 _QUERIES_PER_ITEM = 512
 _LEAST_WORK, _USUAL_WORK = 2**19, 2**23  # Of a task, in pairs x head size.
-_MOST_TASKS = 32  # For each thread.
+_MOST_WORK = 2**29  # Ctrl-C is heard only between tasks.
+_USUAL_TASKS = 32  # For each thread.
 
 
 class _Inputs(NamedTuple):
@@ -127,7 +128,7 @@ def _plan(
     for group in range(len(query_ptr) - 1):
         total += (query_ptr[group + 1] - query_ptr[group] + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16)
     share = total * heads * size // threads
-    enough = max(min(share, _USUAL_WORK), _LEAST_WORK, share // _MOST_TASKS)
+    enough = max(min(share, _USUAL_WORK), _LEAST_WORK, min(share // _USUAL_TASKS, _MOST_WORK))
     for group in range(len(query_ptr) - 1):
         for head in range(heads):
             for first in range(query_ptr[group], max(query_ptr[group + 1], query_ptr[group] + 1), span):
