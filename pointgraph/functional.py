@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from pointgraph.checks import check_device, check_float_tensor, check_probability, check_scale
-from pointgraph.clouds import Clouds
-from pointgraph.modes import autocast_dtype
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.ops.attention.dispatch import attend, attention_backend
 from pointgraph.ops.attention.request import Request, check_cutoff, read_bias
 from pointgraph.patterns.masks import Mask, read_mask
+from pointgraph.runtime.checks import check_device, check_float_tensor, check_probability, check_scale
+from pointgraph.runtime.modes import autocast_dtype
 
 __all__ = ["attention", "attention_backend"]
 

@@ -12,8 +12,8 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
 from torch import Tensor
 
-from pointgraph.checks import check_count, describe
 from pointgraph.geometry.points import check_points
+from pointgraph.runtime.checks import check_count, describe
 
 __all__ = ["attention", "cloud"]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pointgraph import geometry
 from pointgraph.geometry.points import check_points
-from pointgraph.ops.define import unknown_size
+from pointgraph.runtime.operators import unknown_size
 
 
 def patch_pyg() -> None:

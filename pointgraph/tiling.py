@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from pointgraph.checks import check_count, check_length, describe
 from pointgraph.geometry.points import check_points
 from pointgraph.geometry.voxels import voxelize
+from pointgraph.runtime.checks import check_count, check_length, describe
 
 __all__ = ["map_squares", "map_tiles", "squares", "tiles"]
 

@@ -6,12 +6,12 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.transforms import BaseTransform
 from torch_geometric.utils import to_undirected
 
-from pointgraph.checks import check_count, check_length, check_probability
 from pointgraph.geometry import curve_order, knn_graph, radius_graph
 from pointgraph.geometry.curves import check_order
 from pointgraph.geometry.neighbors import check_radius
 from pointgraph.geometry.points import check_points
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
+from pointgraph.runtime.checks import check_count, check_length, check_probability
 from pointgraph.terrain import find_noise, height_above_ground
 
 __all__ = ["HeightAboveGround", "KNNGraph", "RadiusGraph", "RandomCrop", "RemoveNoise", "SpatialSort", "VoxelSubsample"]

@@ -81,5 +81,5 @@ def as_accelerator():
             patch.setattr(torch.Tensor, name, counted(name), raising=False)
         with recorder:
             # The library would take the recorder for a user's mode, and stop fusing.
-            patch.setattr("pointgraph.modes.dispatch_modes", lambda: max(stack_size() - 1, 0))
+            patch.setattr("pointgraph.runtime.modes.dispatch_modes", lambda: max(stack_size() - 1, 0))
             yield recorder

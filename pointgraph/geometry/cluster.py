@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.kernels.operands import Search
 
 

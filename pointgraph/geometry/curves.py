@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry.points import check_and_read, cloud_extremes, read_points, widest
+from pointgraph.inputs.clouds import Clouds, Layout
 from pointgraph.kernels.operands import Curve
-from pointgraph.ops.define import index_operator
+from pointgraph.runtime.operators import index_operator
 
 ORDERS = ("hilbert", "z", "hilbert-trans", "z-trans")
 _MAX_DIMS = 6

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_device, check_float_tensor
 from pointgraph.geometry.neighbors import knn
 from pointgraph.geometry.points import check_points, widest_float
-from pointgraph.ops.segments import reduce_segments, sorted_layout
+from pointgraph.geometry.segments import reduce_segments, sorted_layout
+from pointgraph.runtime.checks import check_device, check_float_tensor
 
 
 def knn_interpolate(

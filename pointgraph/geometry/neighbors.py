@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pointgraph.checks import MAX_INDEX, check_count, check_device, describe
-from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry import cluster
 from pointgraph.geometry.points import read_points
 from pointgraph.geometry.search import search
+from pointgraph.inputs.clouds import Clouds, Layout
+from pointgraph.runtime.checks import MAX_INDEX, check_count, check_device, describe
 
 
 class Wanted(NamedTuple):

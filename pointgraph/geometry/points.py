@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.checks import MAX_INDEX, check_finite, describe
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.kernels.memory import in_memory
-from pointgraph.modes import is_traced
+from pointgraph.runtime.checks import MAX_INDEX, check_finite, describe
+from pointgraph.runtime.modes import is_traced
 
 _MAX_COORDINATE = 1e150  # Squared distances must stay finite in float64.
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pointgraph import kernels
-from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
-from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry import cluster, plain
 from pointgraph.geometry.points import check_and_read, read_points, widest
+from pointgraph.inputs.clouds import Clouds, Layout
 from pointgraph.kernels.operands import Sampling
-from pointgraph.ops.define import index_operator, unknown_size
+from pointgraph.runtime.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
+from pointgraph.runtime.operators import index_operator, unknown_size
 
 
 def fps(

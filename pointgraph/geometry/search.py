@@ -10,7 +10,7 @@ from pointgraph.geometry import cluster, plain
 from pointgraph.geometry.curves import sort_along_curve
 from pointgraph.geometry.points import check_and_read, widest
 from pointgraph.kernels.operands import Layout, Search
-from pointgraph.ops.define import index_operator, unknown_size
+from pointgraph.runtime.operators import index_operator, unknown_size
 
 
 @index_operator(lambda points, *_: [points.new_empty(2, unknown_size(), dtype=torch.long)])

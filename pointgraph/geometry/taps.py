@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.checks import MAX_INDEX, check_count, check_dense_size, describe
-from pointgraph.clouds import MAX_CLOUDS, Clouds
 from pointgraph.geometry.points import cloud_extremes
+from pointgraph.inputs.clouds import MAX_CLOUDS, Clouds
 from pointgraph.kernels.memory import empty
-from pointgraph.ops.define import index_operator
+from pointgraph.runtime.checks import MAX_INDEX, check_count, check_dense_size, describe
+from pointgraph.runtime.operators import index_operator
 
 _CELL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MAX_KEY = 2**62

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_length
-from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry.points import as_points, check_and_read, lowest_corners, read_points, widest
-from pointgraph.ops.define import index_operator, unknown_size
-from pointgraph.ops.segments import reduce_segments, sorted_layout
+from pointgraph.geometry.segments import reduce_segments, sorted_layout
+from pointgraph.inputs.clouds import Clouds, Layout
+from pointgraph.runtime.checks import check_length
+from pointgraph.runtime.operators import index_operator, unknown_size
 
 # A point on a voxel's wall belongs to the upper voxel even if rounding left it this far (in voxels) below.
 _WALL_TOLERANCE = 2.0**-20

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch_geometric.data import Data
 
-from pointgraph.checks import check_length
 from pointgraph.io.files import FilePath, ScanError, chunks, open_scan
 from pointgraph.io.units import read_units
+from pointgraph.runtime.checks import check_length
 
 Units = float | tuple[float | None, float | None] | None
 _WIDER: dict[np.dtype, type] = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}

@@ -15,8 +15,8 @@ from laspy.vlrs.vlrlist import VLRList
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointgraph.checks import describe
 from pointgraph.io.files import LAZRS, FilePath, ScanError, atomically, chunks, open_scan
+from pointgraph.runtime.checks import describe
 
 _EVLR_HEADER, _EVLR_LENGTH_AT = 60, 20
 

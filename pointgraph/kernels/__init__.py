@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pointgraph import settings
-from pointgraph.checks import warn_once
 from pointgraph.kernels import cpu, cuda
+from pointgraph.runtime import settings
+from pointgraph.runtime.checks import warn_once
 
 if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type checker holds calls to it.
     from pointgraph.kernels.cpu import (

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pointgraph.kernels.operands import dropout_scale
-from pointgraph.modes import has_values
+from pointgraph.runtime.modes import has_values
 
 ROW_STEP = 64
 """oneDNN compiles and keeps code for each shape, which makes memory creep up, so it gets only multiples of this."""

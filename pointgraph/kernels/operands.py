@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_edge_count
 from pointgraph.kernels.memory import empty
+from pointgraph.runtime.checks import check_edge_count
 
 Results = Sequence[Tensor | None]
 Gradients = Mapping[str, Tensor | None]

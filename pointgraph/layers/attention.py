@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_scale, head_size
+from pointgraph.inputs.tokens import Input, read_tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Context, Needs, read_context
@@ -18,7 +18,7 @@ from pointgraph.ops.projection import NO_RESIDUAL, Residual
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood, is_local
-from pointgraph.tokens import Input, read_tokens
+from pointgraph.runtime.checks import check_count, check_scale, head_size
 
 
 class Heads(nn.Module):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_probability
+from pointgraph.inputs.tokens import Input, Points, attribute, read_tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Attention
 from pointgraph.layers.branches import Branches
@@ -18,7 +18,7 @@ from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import NO_RESIDUAL
 from pointgraph.patterns import Neighborhood, Pattern
 from pointgraph.patterns.masks import Mask
-from pointgraph.tokens import Input, Points, attribute, read_tokens
+from pointgraph.runtime.checks import check_probability
 
 
 class TransformerBlock(Branches):

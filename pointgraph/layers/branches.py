@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP
 
-from pointgraph.checks import check_count, check_length, check_probability, check_scale
+from pointgraph.inputs.tokens import Tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.norms import drop_clouds, row_norm
 from pointgraph.layers.resolvers import Options, Spec, make_activation, reset
 from pointgraph.ops.projection import NO_RESIDUAL, Residual
-from pointgraph.tokens import Tokens
+from pointgraph.runtime.checks import check_count, check_length, check_probability, check_scale
 
 
 class LayerScale(nn.Module):

@@ -6,11 +6,11 @@ from typing import Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 from torch import Tensor, nn
 from torch_geometric.data import Batch
 
+from pointgraph.inputs.tokens import Input, Points, attribute
 from pointgraph.layers.context import Arguments, Context, Needs, sort_masks
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
 from pointgraph.patterns.neighborhoods import is_local
-from pointgraph.tokens import Input, Points, attribute
 
 Returned = TypeVar("Returned", covariant=True)
 """The weights of a layer, or a stack's list of them."""

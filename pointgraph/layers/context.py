@@ -6,14 +6,14 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from pointgraph.checks import check_device, check_float_tensor, describe, require
-from pointgraph.pairs import Pair, match_clouds
+from pointgraph.inputs.pairs import Pair, match_clouds
+from pointgraph.inputs.tokens import Tokens, attribute
 from pointgraph.patterns import Graph, Neighborhood, Pattern
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
 from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
 from pointgraph.patterns.neighborhoods import is_local
-from pointgraph.tokens import Tokens, attribute
+from pointgraph.runtime.checks import check_device, check_float_tensor, describe, require
 
 Read = TypeVar("Read")
 

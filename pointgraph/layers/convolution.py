@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count
 from pointgraph.geometry.taps import Taps, check_kernel_size
 from pointgraph.ops.convolution import convolve
+from pointgraph.runtime.checks import check_count
 
 
 class VoxelConv(nn.Module):

@@ -4,7 +4,8 @@ from typing import TypeAlias
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_probability
+from pointgraph.inputs.pairs import Pair, both, padding_pair
+from pointgraph.inputs.tokens import Input, Points, Tokens, attribute, read_tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Heads
 from pointgraph.layers.branches import Branches
@@ -15,10 +16,9 @@ from pointgraph.layers.positions import Encoding
 from pointgraph.layers.resolvers import Options, Spec, inner_module, make_norm
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import NO_RESIDUAL, Residual
-from pointgraph.pairs import Pair, both, padding_pair
 from pointgraph.patterns import Neighborhood, Pattern
 from pointgraph.patterns.masks import Mask
-from pointgraph.tokens import Input, Points, Tokens, attribute, read_tokens
+from pointgraph.runtime.checks import check_count, check_probability
 
 Sides: TypeAlias = Tensor | Pair[Tensor | None] | None
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from pointgraph.checks import require
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import Input, Points, Tokens, read_tokens
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context
 from pointgraph.layers.detr_layer import DetrLayer
@@ -13,7 +13,7 @@ from pointgraph.layers.resolvers import Options, Spec, make_activation
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.masks import Mask, read_mask
-from pointgraph.tokens import Input, Points, Tokens, read_tokens
+from pointgraph.runtime.checks import require
 
 
 class TransformerDecoderLayer(DetrLayer):

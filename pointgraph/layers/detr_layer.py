@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count
 from pointgraph.layers import fusion
 from pointgraph.layers.context import Context
 from pointgraph.layers.multihead import MultiheadAttention
@@ -10,6 +9,7 @@ from pointgraph.layers.position_terms import fading
 from pointgraph.layers.resolvers import make_dropout, reset
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import Residual
+from pointgraph.runtime.checks import check_count
 
 
 class DetrLayer(nn.Module):

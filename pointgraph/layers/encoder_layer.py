@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from pointgraph.inputs.tokens import Input, read_tokens
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context
 from pointgraph.layers.detr_layer import DetrLayer
@@ -12,7 +13,6 @@ from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood
-from pointgraph.tokens import Input, read_tokens
 
 
 class TransformerEncoderLayer(DetrLayer):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_length, describe
 from pointgraph.geometry.points import widest_float
+from pointgraph.runtime.checks import check_count, check_length, describe
 
 
 class FourierEmbedding(nn.Module):

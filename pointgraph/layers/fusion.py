@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 
-from pointgraph import settings
-from pointgraph.modes import has_mode, is_traced
 from pointgraph.ops import projection
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.projection import NO_NORM, NO_RESIDUAL, Affine, Norm, Residual
+from pointgraph.runtime import settings
+from pointgraph.runtime.modes import has_mode, is_traced
 
 Part = Callable[[Tensor], Tensor]
 Kind = TypeVar("Kind", bound=nn.Module)

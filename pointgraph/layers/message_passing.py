@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch_geometric.nn import GINEConv
 from torch_geometric.utils import subgraph
 
-from pointgraph.checks import describe
 from pointgraph.geometry.points import as_points, cloud_extremes
 from pointgraph.layers.context import Context
 from pointgraph.layers.resolvers import behind_wrappers
+from pointgraph.runtime.checks import describe
 
 
 class ConvSignature(NamedTuple):

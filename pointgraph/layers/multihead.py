@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_probability, head_size
 from pointgraph.layers import fusion
 from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import Weights, multi_head_attention
 from pointgraph.ops.positions import Fade
 from pointgraph.ops.projection import Affine
 from pointgraph.patterns import Pattern
+from pointgraph.runtime.checks import check_probability, head_size
 
 
 class MultiheadAttention(nn.Module):

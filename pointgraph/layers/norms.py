@@ -7,10 +7,10 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
+from pointgraph.inputs.tokens import Tokens
 from pointgraph.kernels.operands import dropout_scale
 from pointgraph.layers.fusion import Part
 from pointgraph.layers.resolvers import behind_wrappers
-from pointgraph.tokens import Tokens
 
 
 def row_norm(norm: Part, tokens: Tokens) -> Part:

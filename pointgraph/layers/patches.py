@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP
 
-from pointgraph.checks import check_count, check_finite, check_length
 from pointgraph.geometry import fps, knn, radius
+from pointgraph.geometry.segments import reduce_segments, sorted_layout
+from pointgraph.inputs.tokens import Points
 from pointgraph.layers import fusion
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.resolvers import reset
-from pointgraph.ops.segments import reduce_segments, sorted_layout
-from pointgraph.tokens import Points
+from pointgraph.runtime.checks import check_count, check_finite, check_length
 
 
 class Patches(NamedTuple):

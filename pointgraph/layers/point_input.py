@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from pointgraph.clouds import Clouds
 from pointgraph.geometry.points import as_points
-from pointgraph.tokens import Points, attribute, has_attributes, read_tokens
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import Points, attribute, has_attributes, read_tokens
 
 
 def read_point_input(

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_length
+from pointgraph.geometry.segments import check_reduction
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
+from pointgraph.inputs.tokens import Points
 from pointgraph.layers.point_input import read_point_input
-from pointgraph.ops.segments import check_reduction
-from pointgraph.tokens import Points
+from pointgraph.runtime.checks import check_length
 
 
 class Pooled(NamedTuple):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.geometry.points import as_points, check_points
+from pointgraph.inputs.pairs import Pair
+from pointgraph.inputs.tokens import Tokens
 from pointgraph.layers.context import Cache, Context, Read
 from pointgraph.layers.fusion import is_stock
 from pointgraph.layers.positions import (
@@ -17,12 +19,10 @@ from pointgraph.layers.positions import (
     read_coordinates,
 )
 from pointgraph.layers.resolvers import inner_module
-from pointgraph.modes import is_traced
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.positions import Fade, fade, rotate
-from pointgraph.pairs import Pair
 from pointgraph.patterns import Graph
-from pointgraph.tokens import Tokens
+from pointgraph.runtime.modes import is_traced
 
 
 def is_rotary(module: nn.Module) -> bool:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_device, check_float_tensor, check_length, describe
-from pointgraph.clouds import Clouds
 from pointgraph.geometry.points import as_points
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.pairs import Pair, both
 from pointgraph.kernels.operands import precise_dtype
 from pointgraph.layers.fusion import run_network
 from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.positions import EdgeEnds, distance_features, offset_features, read_edge_shift, rotate, turns
-from pointgraph.pairs import Pair, both
 from pointgraph.patterns import Graph
 from pointgraph.patterns.masks import read_mask
+from pointgraph.runtime.checks import check_count, check_device, check_float_tensor, check_length, describe
 
 
 class RotaryEncoding(nn.Module):

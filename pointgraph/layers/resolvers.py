@@ -13,8 +13,8 @@ from torch_geometric.nn import norm as pyg_norms
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.resolver import normalize_string
 
-from pointgraph.checks import check_probability, describe
 from pointgraph.layers.fusion import Kind, Part
+from pointgraph.runtime.checks import check_probability, describe
 
 Spec = str | Callable[..., object] | None
 """A name that PyG knows, a class, an instance, a function, or `None` for none."""

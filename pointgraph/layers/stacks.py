@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar, Unpack
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, describe
+from pointgraph.inputs.tokens import Input, Points, features, read_tokens
 from pointgraph.layers.block import TransformerBlock
 from pointgraph.layers.calls import Call, DecoderKeywords, call_layer
 from pointgraph.layers.context import Cache
@@ -20,7 +20,7 @@ from pointgraph.layers.resolvers import Spec, make_norm, reset
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Pattern, Window
 from pointgraph.patterns.masks import Mask
-from pointgraph.tokens import Input, Points, features, read_tokens
+from pointgraph.runtime.checks import check_count, describe
 
 Layer = TypeVar("Layer", TransformerEncoderLayer, TransformerDecoderLayer)
 

@@ -11,8 +11,8 @@ from torch_geometric.nn.aggr import SumAggregation
 from torch_geometric.typing import Adj, OptTensor, PairTensor, SparseTensor  # noqa: F401 (TorchScript reads it)
 from torch_geometric.utils import is_sparse, is_torch_sparse_tensor
 
-from pointgraph.checks import check_device, check_float_tensor, describe
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import read_tokens
 from pointgraph.layers import fusion
 from pointgraph.ops.attention.multihead import multi_head_attention
 from pointgraph.ops.attention.request import check_cutoff
@@ -20,7 +20,7 @@ from pointgraph.ops.projection import Residual
 from pointgraph.patterns import Graph
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.masks import read_mask
-from pointgraph.tokens import read_tokens
+from pointgraph.runtime.checks import check_device, check_float_tensor, describe
 
 _STEPS = "propagate", "message", "aggregate", "update"
 _HOOKS = [f"_{step}_forward_{when}hooks" for step in _STEPS[:3] for when in ("", "pre_")]

@@ -7,9 +7,10 @@ from typing import Unpack, cast
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_length
-from pointgraph.clouds import Clouds
+from pointgraph.geometry.segments import check_reduction, reduce_segments
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import Points, has_attributes
 from pointgraph.layers import fusion
 from pointgraph.layers.context import Cache
 from pointgraph.layers.point_input import read_point_input
@@ -17,9 +18,8 @@ from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
 from pointgraph.models.hierarchy import Hierarchy, Level, read_prepared_input
 from pointgraph.models.stage import BlockOptions, Stage, StageSettings, add_patterns, per_stage
-from pointgraph.ops.segments import check_reduction, reduce_segments
 from pointgraph.patterns import KNN, Neighborhood, Pattern
-from pointgraph.tokens import Points, has_attributes
+from pointgraph.runtime.checks import check_count, check_length
 
 
 def _voxel_sizes(first: float, stride: float | Sequence[float], count: int) -> tuple[float, ...]:

@@ -8,10 +8,10 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import describe
 from pointgraph.geometry.voxels import Voxels
+from pointgraph.inputs.tokens import Points, attribute, has_attributes, read_tokens
 from pointgraph.layers.pooling import Pooled
-from pointgraph.tokens import Points, attribute, has_attributes, read_tokens
+from pointgraph.runtime.checks import describe
 
 
 class Prepared(Protocol):

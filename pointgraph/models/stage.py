@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pointgraph import settings
-from pointgraph.checks import check_count, describe
 from pointgraph.layers import TransformerBlock
 from pointgraph.layers.context import Cache
 from pointgraph.layers.fusion import is_ordinary_call, is_stock
@@ -20,6 +18,8 @@ from pointgraph.layers.stacks import alternate_shifts, with_cache
 from pointgraph.models.hierarchy import Level
 from pointgraph.patterns import Global, Neighborhood
 from pointgraph.patterns.neighborhoods import check_neighborhood
+from pointgraph.runtime import settings
+from pointgraph.runtime.checks import check_count, describe
 
 Value = TypeVar("Value")
 

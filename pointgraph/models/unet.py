@@ -6,8 +6,8 @@ from typing import Unpack, cast
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count
 from pointgraph.geometry.voxels import Origin
+from pointgraph.inputs.tokens import Points
 from pointgraph.layers import fusion
 from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
@@ -16,7 +16,7 @@ from pointgraph.models.hierarchy import Hierarchy
 from pointgraph.models.stage import BlockOptions, Stage, add_patterns, per_stage
 from pointgraph.ops.projection import Residual
 from pointgraph.patterns import KNN, Neighborhood
-from pointgraph.tokens import Points
+from pointgraph.runtime.checks import check_count
 
 
 class PointUNet(nn.Module):

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from pointgraph import kernels
-from pointgraph.checks import check_device, check_float_tensor, describe
 from pointgraph.geometry.taps import Taps
 from pointgraph.kernels.operands import Convolution, Results, precise_dtype
-from pointgraph.modes import autocast_dtype
-from pointgraph.ops.define import Operation
+from pointgraph.kernels.operation import Operation
+from pointgraph.runtime.checks import check_device, check_float_tensor, describe
+from pointgraph.runtime.modes import autocast_dtype
 
 
 def _plain(operands: Convolution) -> Results:

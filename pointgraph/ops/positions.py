@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pointgraph import kernels
-from pointgraph.checks import check_device, check_float_tensor, require
 from pointgraph.geometry.points import widest_float
 from pointgraph.kernels.operands import Offsets, Results, Rotation, Turns
-from pointgraph.ops.define import Operation
+from pointgraph.kernels.operation import Operation
 from pointgraph.patterns import Graph
+from pointgraph.runtime.checks import check_device, check_float_tensor, require
 
 
 class EdgeEnds(NamedTuple):

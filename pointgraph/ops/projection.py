@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from pointgraph import kernels
 from pointgraph.kernels.elementwise import ACTIVATIONS, apply, draw_seeds, seeded_dropout
 from pointgraph.kernels.operands import Projection, Results
-from pointgraph.modes import autocast_dtype, needs_grad
-from pointgraph.ops.define import Operation
+from pointgraph.kernels.operation import Operation
+from pointgraph.runtime.modes import autocast_dtype, needs_grad
 
 Maybe = Tensor | None
 

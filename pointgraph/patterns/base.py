@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pointgraph.checks import require
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.runtime.checks import require
 
 
 class Pattern(ABC):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.patterns.base import Pattern
 
 _CLASSES_PER_OCTAVE = 4  # Sizes in one batch differ by at most 19%...

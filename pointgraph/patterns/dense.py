@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, check_dense_size, check_device, check_float_tensor
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import as_additive, broadcasts
 from pointgraph.kernels.memory import unexpanded
-from pointgraph.modes import has_values, is_exporting
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
-from pointgraph.tokens import as_additive, broadcasts
+from pointgraph.runtime.checks import check_count, check_dense_size, check_device, check_float_tensor
+from pointgraph.runtime.modes import has_values, is_exporting
 
 
 def read_dense_mask(name: str, mask: Tensor, queries: Clouds, keys: Clouds, heads: int, stacked_heads: bool) -> Tensor:

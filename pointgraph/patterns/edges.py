@@ -5,9 +5,9 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from pointgraph import kernels
-from pointgraph.checks import INDEX_DTYPES, MAX_INDEX, describe
-from pointgraph.clouds import Clouds
-from pointgraph.ops.define import index_operator
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.runtime.checks import INDEX_DTYPES, MAX_INDEX, describe
+from pointgraph.runtime.operators import index_operator
 
 
 def read_edge_index(name: str, edge_index: object) -> Tensor:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, check_device, check_length
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.kernels import Adjacency
-from pointgraph.modes import has_values, is_exporting
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.edges import group_edges, prepare_edges, read_edge_index
+from pointgraph.runtime.checks import check_count, check_device, check_length
+from pointgraph.runtime.modes import has_values, is_exporting
 
 Ids = Tensor | tuple[Tensor | None, Tensor | None] | None
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pointgraph.checks import INDEX_DTYPES, check_edge_count, describe
-from pointgraph.clouds import Clouds, Layout
+from pointgraph.inputs.clouds import Clouds, Layout
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.buckets import Buckets, PaddedGroups, pad_groups, plan_buckets
 from pointgraph.patterns.graph import Graph, graph_between
+from pointgraph.runtime.checks import INDEX_DTYPES, check_edge_count, describe
 
 
 class Groups(Pattern):

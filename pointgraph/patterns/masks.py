@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from pointgraph.checks import describe
-from pointgraph.clouds import Clouds
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.dense import read_dense_mask
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
 from pointgraph.patterns.groups import groups_between
 from pointgraph.patterns.neighborhoods import Neighborhood
+from pointgraph.runtime.checks import describe
 
 Mask = Tensor | Pattern | None
 

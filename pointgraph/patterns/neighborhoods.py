@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import INDEX_DTYPES, check_count, check_device, check_finite, check_length, describe
-from pointgraph.clouds import Clouds, Layout
 from pointgraph.geometry.cluster import check_backend
 from pointgraph.geometry.curves import check_order, curve_rows
 from pointgraph.geometry.neighbors import Wanted, check_radius, search_edges, search_graph
 from pointgraph.geometry.points import as_points, widest_float
-from pointgraph.pairs import Pair, both, is_pair, match_clouds, padding_pair
+from pointgraph.inputs.clouds import Clouds, Layout
+from pointgraph.inputs.pairs import Pair, both, is_pair, match_clouds, padding_pair
+from pointgraph.inputs.tokens import Tokens, read_tokens
 from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import Graph, graph_between
 from pointgraph.patterns.groups import Groups, check_ids, groups_between, layout_by_id
-from pointgraph.tokens import Tokens, read_tokens
+from pointgraph.runtime.checks import INDEX_DTYPES, check_count, check_device, check_finite, check_length, describe
 
 
 class RealPoints(NamedTuple):

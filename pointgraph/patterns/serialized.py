@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_count, require
-from pointgraph.clouds import Clouds
 from pointgraph.geometry.curves import MAX_CELL, check_order, curve_rows
 from pointgraph.geometry.points import cloud_extremes
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import Tokens
 from pointgraph.patterns.groups import Groups, patches_along
 from pointgraph.patterns.neighborhoods import Neighborhood
-from pointgraph.tokens import Tokens
+from pointgraph.runtime.checks import check_count, require
 
 
 @dataclass(frozen=True)

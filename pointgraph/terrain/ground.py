@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_length, describe
 from pointgraph.geometry import knn
+from pointgraph.runtime.checks import check_length, describe
 from pointgraph.terrain.cells import heights_above_openings, lowest_points, scan_points
 from pointgraph.terrain.surfaces import Surfaces, link
 from pointgraph.tiling import map_squares

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pointgraph.checks import check_length, check_probability
 from pointgraph.geometry.voxels import voxelize
+from pointgraph.runtime.checks import check_length, check_probability
 from pointgraph.terrain.cells import scan_points
 
 _SCALES = 7

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import pointgraph as pg
+from pointgraph.geometry import segments
 from pointgraph.kernels.operands import Layout
-from pointgraph.ops import segments
 from tests.reference import close, nearest, ragged, same_with_gradients
 
 pytestmark = pytest.mark.usefixtures("with_and_without_kernels")

@@ -8,12 +8,12 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import head_size
 from pointgraph.layers import Attention
 from pointgraph.models.ptv3.files import Source, read_source
 from pointgraph.models.ptv3.keys import rename, some, their_name
 from pointgraph.models.ptv3.stages import Stage
 from pointgraph.models.ptv3.variants import VARIANTS, find_variant
+from pointgraph.runtime.checks import head_size
 
 _FREQUENCIES = ".attn.rope.inv_freq"
 _TELLING_KEYS = {

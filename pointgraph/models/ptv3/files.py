@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, serialization
 
-from pointgraph.checks import describe
+from pointgraph.runtime.checks import describe
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 

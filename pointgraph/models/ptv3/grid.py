@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.clouds import Clouds
 from pointgraph.geometry.curves import MAX_CELL
 from pointgraph.geometry.points import check_points, lowest_corners, widest
 from pointgraph.geometry.taps import Taps
 from pointgraph.geometry.voxels import Voxels, voxelize
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.ptv3.variants import VARIANTS
 from pointgraph.patterns.serialized import CurvePatches, highest_cells

@@ -7,11 +7,11 @@ from typing import Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_device, check_length, check_probability, describe
-from pointgraph.clouds import Clouds
 from pointgraph.geometry.curves import check_order
 from pointgraph.geometry.points import as_points
 from pointgraph.geometry.voxels import Origin, check_origin
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import Points, attribute
 from pointgraph.layers import fusion
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.pooling import Pooled
@@ -24,7 +24,7 @@ from pointgraph.models.ptv3.variants import VARIANTS, find_variant
 from pointgraph.models.stage import per_stage
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.serialized import read_cells
-from pointgraph.tokens import Points, attribute
+from pointgraph.runtime.checks import check_count, check_device, check_length, check_probability, describe
 
 Value = TypeVar("Value")
 ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypedDict
 
 from torch import Tensor, nn
 
-from pointgraph.checks import check_count, check_length
 from pointgraph.geometry.taps import Taps
 from pointgraph.geometry.voxels import Voxels
+from pointgraph.inputs.tokens import Tokens, read_tokens
 from pointgraph.layers import RotaryEncoding, TransformerBlock, fusion
 from pointgraph.layers.convolution import VoxelConv
 from pointgraph.layers.pooling import Pooled
@@ -17,7 +17,7 @@ from pointgraph.models.hierarchy import Level
 from pointgraph.models.ptv3.grid import STEM_SIZE
 from pointgraph.models.ptv3.variants import Variant
 from pointgraph.patterns import Pattern
-from pointgraph.tokens import Tokens, read_tokens
+from pointgraph.runtime.checks import check_count, check_length
 
 KINDS = ("both", "conv", "attention")
 

@@ -7,16 +7,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from pointgraph import settings
-from pointgraph.clouds import Clouds
-from pointgraph.modes import autocast_dtype
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import as_additive
 from pointgraph.ops.attention import fused_graph, fused_groups, padded, scatter, varlen
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns import Graph
 from pointgraph.patterns.buckets import PaddedGroups
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups, groups_between
-from pointgraph.tokens import as_additive
+from pointgraph.runtime import settings
+from pointgraph.runtime.modes import autocast_dtype
 
 _BY_NAME = {"padded": (padded,), "fused": (varlen, fused_groups, fused_graph), "scatter": (scatter,)}
 _FOR_GRAPHS = (fused_graph, scatter)

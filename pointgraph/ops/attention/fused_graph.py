@@ -2,11 +2,11 @@
 
 from pointgraph import kernels
 from pointgraph.kernels.operands import GraphAttention, Results
-from pointgraph.modes import needs_grad
+from pointgraph.kernels.operation import Operation
 from pointgraph.ops.attention import scatter
 from pointgraph.ops.attention.request import Request, Result, dropout_factors
-from pointgraph.ops.define import Operation
 from pointgraph.patterns import Graph
+from pointgraph.runtime.modes import needs_grad
 
 
 def _plain(operands: GraphAttention) -> Results:

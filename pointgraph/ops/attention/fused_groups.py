@@ -5,14 +5,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pointgraph import kernels
-from pointgraph.clouds import Clouds, Layout
+from pointgraph.inputs.clouds import Clouds, Layout
 from pointgraph.kernels.elementwise import draw_seeds, seeded_dropout
 from pointgraph.kernels.operands import GroupAttention, Results
-from pointgraph.modes import has_values, is_exporting
+from pointgraph.kernels.operation import Operation
 from pointgraph.ops.attention import padded
 from pointgraph.ops.attention.request import Request, Result
-from pointgraph.ops.define import Operation
 from pointgraph.patterns.groups import Groups, groups_between
+from pointgraph.runtime.modes import has_values, is_exporting
 
 
 def _in_layout(rows: Tensor, clouds: Clouds) -> Tensor:

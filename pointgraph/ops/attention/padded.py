@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from pointgraph.checks import check_dense_size
-from pointgraph.modes import is_exporting, is_traced
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.ops.attention.scatter import segment_softmax
 from pointgraph.patterns import Graph
 from pointgraph.patterns.buckets import Bucket
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups, groups_between
+from pointgraph.runtime.checks import check_dense_size
+from pointgraph.runtime.modes import is_exporting, is_traced
 
 MAX_BATCH_ROWS = 65_535
 """CUDA's fused attention kernels launch one grid row for each sample."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import check_device, check_float_tensor
 from pointgraph.kernels.operands import precise_dtype
 from pointgraph.patterns import Graph, Pattern
+from pointgraph.runtime.checks import check_device, check_float_tensor
 
 MAX_HEAD_SIZE = 1024
 """Kernels unroll a head, so compile time grows with it. Edge features have the same limit."""

@@ -3,10 +3,10 @@
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from pointgraph.modes import is_exporting, is_transformed
 from pointgraph.ops.attention.padded import MAX_BATCH_ROWS
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns.groups import Groups
+from pointgraph.runtime.modes import is_exporting, is_transformed
 
 
 def has_flash_attention(device: torch.device) -> bool:

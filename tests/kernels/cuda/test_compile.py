@@ -13,10 +13,10 @@ import torch
 
 import pointgraph as pg
 from pointgraph import kernels
+from pointgraph.geometry.segments import reduce_segments
 from pointgraph.kernels.operands import Layout, Sampling, Search
 from pointgraph.layers.convolution import VoxelConv
 from pointgraph.layers.fusion import feed_forward
-from pointgraph.ops.segments import reduce_segments
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 MOST_SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import pointgraph as pg
-from pointgraph.clouds import Clouds
 from pointgraph.functional import attention
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.ops.attention.dispatch import attend
 from pointgraph.ops.attention.request import Request
 from pointgraph.patterns.groups import groups_between

@@ -16,9 +16,9 @@ import torch
 from numba import types
 from numba.core.caching import FunctionCache
 
-from pointgraph.checks import warn_once
 from pointgraph.kernels.cpu.runtime import target, threads
 from pointgraph.kernels.memory import in_memory
+from pointgraph.runtime.checks import warn_once
 
 # No flag may assume that values are finite: -inf is how masks shut pairs out, and NaN must stay visible.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}

@@ -17,7 +17,7 @@ from numba.core.callconv import Status, errcode_t, excinfo_ptr_t
 from numba.extending import intrinsic
 
 from pointgraph import kernels
-from pointgraph.checks import warn_once
+from pointgraph.runtime.checks import warn_once
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Pool = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Worker, ctypes.c_void_p)

@@ -6,8 +6,8 @@ from typing import TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
-from pointgraph.modes import is_exporting
-from pointgraph.tokens import Tokens, has_attributes
+from pointgraph.inputs.tokens import Tokens, has_attributes
+from pointgraph.runtime.modes import is_exporting
 
 Side = TypeVar("Side")
 Pair: TypeAlias = tuple[Side, Side]

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.kernels.operands import Layout, Results, Segments, precise_dtype
-from pointgraph.modes import has_values
-from pointgraph.ops.define import Operation
+from pointgraph.kernels.operation import Operation
+from pointgraph.runtime.modes import has_values
 
 REDUCTIONS = ("max", "mean", "sum")
 

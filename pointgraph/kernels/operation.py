@@ -6,7 +6,7 @@ The dispatcher costs more than a small kernel does, so a call skips it unless so
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, get_type_hints
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,53 +17,18 @@ from torch.utils.flop_counter import register_flop_formula
 from pointgraph import kernels
 from pointgraph.kernels.memory import in_memory
 from pointgraph.kernels.operands import Results
-from pointgraph.modes import is_exporting, is_transformed, is_watched
+from pointgraph.runtime.modes import is_exporting, is_transformed, is_watched
+from pointgraph.runtime.operators import ORDINARY_TENSORS, on_their_own
 
-Arguments = ParamSpec("Arguments")
 Operands = TypeVar("Operands", bound=NamedTuple)
 AutogradContext = Any  # Torch's own has no declared attributes.
 
-_ORDINARY, _STAND_INS = (Tensor, torch.nn.Parameter), (FakeTensor, FunctionalTensor)
+_STAND_INS = FakeTensor, FunctionalTensor
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 _SCHEMA = (
     _SCHEMA_TYPES | {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()} | {Sequence[Tensor]: "Tensor[]"}
 )
 _ABSENT = (0, 0, 0, 0, 0)  # An operator cannot return `None`, so a tensor of this shape stands for it.
-
-
-def index_operator(
-    fake: Callable[..., list[Tensor]],
-) -> Callable[[Callable[Arguments, list[Tensor]]], Callable[Arguments, list[Tensor]]]:
-    """Decorator for a function that reads values and returns indices, which have no gradient.
-
-    `fake` gives the results' shapes. The function itself always sees real tensors, so it may check them.
-    """
-
-    def define(function: Callable[Arguments, list[Tensor]]) -> Callable[Arguments, list[Tensor]]:
-        @functools.wraps(function)
-        def without_aliases(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> list[Tensor]:
-            return _on_their_own(function(*arguments, **keywords))
-
-        def refuse_vmap(*_: object, **__: object) -> None:
-            raise ValueError("a search cannot run under `vmap` of its points; pass the clouds together with `batch`")
-
-        registered = torch.library.custom_op(f"pointgraph::{function.__name__}", without_aliases, mutates_args=())
-        registered.register_fake(fake)
-        registered.register_vmap(refuse_vmap)
-
-        def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> list[Tensor]:
-            first = arguments[0]
-            is_direct = not is_watched() and not is_transformed() and type(first) in _ORDINARY
-            return (function if is_direct else registered)(*arguments, **keywords)
-
-        return call
-
-    return define
-
-
-def unknown_size(minimum: int = 0) -> int:
-    """For a fake: a size that depends on values."""
-    return torch.library.get_ctx().new_dynamic_size(min=minimum)  # type: ignore[return-value]
 
 
 class Operation(Generic[Operands]):
@@ -121,7 +86,7 @@ class Operation(Generic[Operands]):
         for place in self._tensor_places:
             if (tensor := operands[place]) is not None:
                 trains = trains or tensor.requires_grad
-                if type(tensor) not in _ORDINARY:
+                if type(tensor) not in ORDINARY_TENSORS:
                     if type(tensor) not in _STAND_INS:  # A subclass gives each plain operation its own meaning.
                         return self.plain(operands)
                     is_direct = False
@@ -161,7 +126,7 @@ class Operation(Generic[Operands]):
             torch.is_grad_enabled()
             or (left_out and any(operands._fields[place] in left_out for place in wanted))
             or not getattr(operands, "trains", True)  # A graph that was traced without gradients.
-            or not all(type(grad) in _ORDINARY + _STAND_INS and torch._C._has_storage(grad) for grad in given)
+            or not all(type(grad) in ORDINARY_TENSORS + _STAND_INS and torch._C._has_storage(grad) for grad in given)
             # `Module.to` changes parameters in place, unnoticed by autograd.
             or ctx.forms != [(tensor.dtype, tensor.shape, tensor.is_cpu) for tensor in saved[: len(ctx.places)]]
         ):
@@ -213,14 +178,14 @@ class Operation(Generic[Operands]):
         results = kernel.allocate(operands)
         if fills:
             kernel.forward(operands, results)
-        return _on_their_own([fields[0].new_empty(_ABSENT) if result is None else result for result in results])
+        return on_their_own([fields[0].new_empty(_ABSENT) if result is None else result for result in results])
 
     def _operator_backward(
         self, results: Results, grad_results: Results, wanted: list[int], *fields: Tensor
     ) -> Results:
         kernel = self._traced_kernel(fields[0])
         grads = self._kernel_gradients(kernel, self.kind._make(fields), results, grad_results, wanted)
-        return _on_their_own([grad.to(fields[place].dtype) for place, grad in zip(wanted, grads, strict=True)])
+        return on_their_own([grad.to(fields[place].dtype) for place, grad in zip(wanted, grads, strict=True)])
 
     def _operator_save(self, ctx: AutogradContext, inputs: Sequence[Tensor], output: list[Tensor]) -> None:
         self.save(ctx, self._traced_kernel(inputs[0]), inputs, _with_none(output))
@@ -235,16 +200,6 @@ class Operation(Generic[Operands]):
 
 def _register(name: str, function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
     return torch.library.custom_op(name, function, mutates_args=(), schema=schema)
-
-
-def _on_their_own(tensors: list[Tensor]) -> list[Tensor]:
-    """An operator's results must be laid out as its fake's are, and share no memory."""
-    results: list[Tensor] = []
-    for tensor in tensors:
-        is_shared = any(torch._C._is_alias_of(tensor, other) for other in results)  # type: ignore[attr-defined]
-        needs_copy = is_shared or tensor.storage_offset() != 0 or not tensor.is_contiguous()
-        results.append(tensor.clone(memory_format=torch.contiguous_format) if needs_copy else tensor)
-    return results
 
 
 def _with_none(results: Results) -> Results:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import Linear
 
-from pointgraph.checks import check_device, check_float_tensor, describe
-from pointgraph.clouds import Clouds
-from pointgraph.modes import autocast_dtype
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.runtime.checks import check_device, check_float_tensor, describe
+from pointgraph.runtime.modes import autocast_dtype
 
 
 class NamedPoints(Protocol):

@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from pointgraph.modes import has_values, is_exporting, is_traced
+from pointgraph.runtime.modes import has_values, is_exporting, is_traced
 
 MAX_INDEX = 2**31 - 1
 """Most points, and most edges, in one call: the kernels index with 32 bits."""

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.checks import INDEX_DTYPES, check_count, check_device, describe, require
 from pointgraph.kernels.operands import Layout
-from pointgraph.modes import has_values
-from pointgraph.ops.define import index_operator, unknown_size
+from pointgraph.runtime.checks import INDEX_DTYPES, check_count, check_device, describe, require
+from pointgraph.runtime.modes import has_values
+from pointgraph.runtime.operators import index_operator, unknown_size
 
 MAX_CLOUDS = 2**26
 """Cloud ids stay below this, because skipped ids count as empty clouds."""
