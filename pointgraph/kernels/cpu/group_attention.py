@@ -6,6 +6,7 @@ are the cheapest.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -327,21 +328,22 @@ def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: obj
     most = (len(query_ptr) + count // span) * heads
     items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
     tasks = _plan(query_ptr, key_ptr, heads, size, span, torch.get_num_threads(), items, cuts)
-    query_order, key_order = (
-        cuts[:0] if order is None else order.numpy() for order in (operands.query_order, operands.key_order)
-    )
+    query_order = cuts[:0] if operands.query_order is None else operands.query_order.numpy()
+    key_order = cuts[:0] if operands.key_order is None else operands.key_order.numpy()
     precise, key_bias, mask = precise_dtype(operands.query), operands.key_bias, operands.mask
     bias = np.empty(0, f"f{precise.itemsize}") if key_bias is None else key_bias.to(precise).numpy(force=True)
     if mask is not None:
         rows = unexpanded(mask).to(precise).expand(-1, -1, -1, mask.shape[3])
         rows = rows if rows.stride(3) == 1 else rows.contiguous()
         mask = rows.expand(len(query_ptr) - 1, heads, count if rows.shape[2] == 1 else -1, -1)
+    query, key, value = as_rows(operands.query, operands.key, operands.value)
+    assert query is not None and key is not None and value is not None
     inputs = _Inputs(
         items,
         cuts,
-        as_rows(operands.query),
-        as_rows(operands.key),
-        as_rows(operands.value),
+        query,
+        key,
+        value,
         bias,
         query_ptr,
         query_order,
@@ -354,6 +356,7 @@ def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: obj
     kernel.parallel(tasks, 1, inputs, mask, operands.query_seeds, operands.key_seeds, *arguments)
 
 
+@cache
 def _widths(size: int) -> tuple[Const, Const, Const]:
     """A head's channels, the same rounded up for the scratch space, and how many of them one vector takes."""
     piece = min(LANES, max(8, 1 << (size - 1).bit_length()))
@@ -367,7 +370,7 @@ def serves(query: Tensor) -> bool:
 
 def forward(operands: GroupAttention, results: Results) -> None:
     lowest, widths = torch.finfo(precise_dtype(operands.query)).min, _widths(operands.query.shape[2])[:2]
-    _launch(_forward, _QUERIES_PER_ITEM, operands, *map(as_rows, results), lowest, *widths)
+    _launch(_forward, _QUERIES_PER_ITEM, operands, *as_rows(*results), lowest, *widths)
 
 
 def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
@@ -375,7 +378,7 @@ def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Re
     (count, heads, size), statistics = operands.query.shape, saved[1]
     grads = {name: empty(tensor.shape, tensor) for name, tensor in zip(operands._fields, operands[:3], strict=False)}
     grad_bias = statistics.new_zeros(len(operands.key), heads) if "key_bias" in wanted else None
-    arrays = *map(as_rows, (*saved, grad_results[0], *grads.values())), grad_bias
+    arrays = *as_rows(*saved, grad_results[0], *grads.values()), grad_bias
     grad_mask = operands.run_backward(
         lambda part, cells: _launch(_backward, count + 1, part, *arrays, cells, *_widths(size)), wanted
     )

@@ -27,4 +27,4 @@ def _features(
 def forward(operands: Offsets, results: Results) -> None:
     pos, edges, length_scale, _ = operands
     dims = Const(pos.shape[1]), Const(pos.shape[1] + 1)
-    _features.parallel(edges.shape[1], _EDGES_PER_TASK, as_rows(pos), edges, results[0], 1 / length_scale, *dims)
+    _features.parallel(edges.shape[1], _EDGES_PER_TASK, *as_rows(pos), edges, results[0], 1 / length_scale, *dims)

@@ -34,7 +34,7 @@ def _rotate(
 
 def forward(operands: Rotation, results: Results, direction: float = 1.0) -> None:
     count, heads, size = operands.x.shape
-    arrays = map(as_rows, (*operands, *results))
+    arrays = as_rows(*operands, *results)
     _rotate.parallel(count, 1 + _ELEMENTS_PER_TASK // (heads * size), *arrays, direction, Const(size), Const(size // 2))
 
 

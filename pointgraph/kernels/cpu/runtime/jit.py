@@ -4,11 +4,12 @@ import contextlib
 import gc
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
-from typing import Any, overload
+from typing import Any
 
 import numba
 import numpy as np
@@ -33,6 +34,8 @@ DTYPES = torch.float32, torch.float64, torch.bfloat16
 """The floating-point types that kernels read. Numba has no float16."""
 
 _PLAIN_TYPES = frozenset([int, float, bool, tuple, type(None)])
+_array_kind = operator.attrgetter("dtype", "ndim", "flags.c_contiguous")
+"""What decides an array's Numba type, and is far quicker to find."""
 _TASKS_BETWEEN_SIGNALS = 64  # For each thread. Ctrl-C is noticed only in Python.
 
 
@@ -54,28 +57,22 @@ class Const(int):
     """An integer argument that is compiled into the kernel."""
 
 
-def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.dtype is torch.bfloat16:  # NumPy has none; `simd` reads and writes its bits as uint16.
-        return in_memory(tensor).view(torch.uint16).numpy(force=True)
-    return tensor.numpy(force=True)
+def _as_bits(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, so `simd` reads and writes its bits as uint16."""
+    return in_memory(tensor).view(torch.uint16).numpy(force=True)
 
 
-@overload
-def as_rows(tensor: torch.Tensor) -> np.ndarray: ...
-@overload
-def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None: ...
-def as_rows(tensor: torch.Tensor | None) -> np.ndarray | None:
-    """`(N, ...)` as a matrix with adjacent columns, which is what `simd` reads. It is copied only if it has to be."""
-    if tensor is None:
-        return None
-    array = _as_array(tensor)
-    array = array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
-    return array if array.strides[1] == array.itemsize else np.ascontiguousarray(array)
-
-
-def _kind(value: object) -> object:
-    """What decides its Numba type, and is far quicker to find."""
-    return (value.dtype, value.ndim, value.flags.c_contiguous) if type(value) is np.ndarray else type(value)
+def as_rows(*tensors: torch.Tensor | None) -> list[np.ndarray | None]:
+    """Each `(N, ...)` as a matrix with adjacent columns, which `simd` reads. It is copied only if it has to be."""
+    arrays: list[np.ndarray | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            arrays.append(None)
+            continue
+        array = _as_bits(tensor) if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
+        array = array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
+        arrays.append(array if array.strides[1] == array.itemsize else np.ascontiguousarray(array))
+    return arrays
 
 
 def _numba_type(argument: Any) -> Any:
@@ -193,10 +190,16 @@ class Kernel:
                 continue
             if kind is Const:
                 key[index] = values[index]
-            elif kind is np.ndarray or issubclass(kind, torch.Tensor):
-                array = values[index] = values[index] if kind is np.ndarray else _as_array(values[index])
-                key[index] = _kind(array)
+            elif kind is np.ndarray:
+                key[index] = _array_kind(values[index])
+            elif issubclass(kind, torch.Tensor):
+                tensor = values[index]
+                values[index] = _as_bits(tensor) if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
+                key[index] = _array_kind(values[index])
             elif issubclass(kind, tuple):
-                key[index] = kind, *map(_kind, values[index])
+                fields: list[Any] = [*map(type, values[index])]
+                if np.ndarray in fields:
+                    fields = [_array_kind(each) if type(each) is np.ndarray else type(each) for each in values[index]]
+                key[index] = kind, *fields
         code = self._codes.get(signature := tuple(key))
         return code or self._codes.setdefault(signature, _Code(self._function, tuple(map(_numba_type, values)))), values

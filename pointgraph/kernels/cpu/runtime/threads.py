@@ -5,6 +5,7 @@ Torch's stable C interface lends its pool, which also makes kernels follow `torc
 """
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -45,9 +46,14 @@ _STATUS_TYPE = ir.LiteralStructType(
 Item = TypeVar("Item")
 
 
-def available() -> int:
-    """Threads that may be used."""
-    return torch.get_num_threads() if POOL and kernels.has_thread_pool else 1
+def _one() -> int:
+    return 1
+
+
+available: Callable[[], int] = torch.get_num_threads if POOL and kernels.has_thread_pool else _one
+"""Threads that may be used."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(available=_one))
 
 
 def count_tasks(work: int, least: int, usual: int) -> int:
