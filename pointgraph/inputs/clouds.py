@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pointgraph.kernels.operands import Layout
 from pointgraph.runtime.checks import INDEX_DTYPES, check_count, check_device, describe, require
+from pointgraph.runtime.devices import outside_inference_mode
 from pointgraph.runtime.modes import has_values
 from pointgraph.runtime.operators import index_operator, unknown_size
 
@@ -111,6 +112,11 @@ class Clouds:
         """Whether the input's form fixes `count`, so that no empty cloud can follow the last id."""
         return self.shape is not None or self._stated_count is not None
 
+    @property
+    def stated_count(self) -> int | None:
+        """`count`, if the caller gave it beside the ids."""
+        return self._stated_count
+
     def count_on_device(self) -> Tensor:
         """`count` as a scalar tensor."""
         if (count := self.count_if_known(may_wait=False)) is not None:
@@ -170,6 +176,7 @@ class Clouds:
         self._layout = layout if has_values(layout.ptr) else None
         return layout
 
+    @outside_inference_mode
     def _sort(self) -> Layout:
         bounds = torch.arange(self.count + 1, device=self.device)
         if self.shape is not None:

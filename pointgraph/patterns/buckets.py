@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.patterns.base import Pattern
+from pointgraph.runtime.devices import outside_inference_mode
 
 _CLASSES_PER_OCTAVE = 4  # Sizes in one batch differ by at most 19%...
 _SIZE_SLACK = 16  # ...of the size plus this, since a call costs more than padding tiny groups.
@@ -45,6 +46,7 @@ def _pad(clouds: Clouds, groups: Tensor, length: int) -> tuple[Tensor, Tensor]:
     return clouds.layout.rows_at(places.minimum(last).flatten()), places > last
 
 
+@outside_inference_mode
 def plan_buckets(queries: Clouds, keys: Clouds) -> Buckets:
     """Batch the groups that have both queries and keys."""
     sizes = torch.stack([queries.sizes, keys.sizes], dim=1).cpu()
@@ -89,7 +91,7 @@ class PaddedGroups(Pattern):
         super().__init__(clouds, clouds)
         self._tensors = dict(tensors)
 
-    def to(self, device: torch.device | str) -> "PaddedGroups":
+    def _on_device(self, device: torch.device) -> "PaddedGroups":
         return PaddedGroups({name: tensor.to(device) for name, tensor in self._tensors.items()})
 
     def tensors(self) -> dict[str, Tensor]:

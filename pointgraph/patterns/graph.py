@@ -10,6 +10,7 @@ from pointgraph.kernels import Adjacency
 from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.edges import group_edges, prepare_edges, read_edge_index
 from pointgraph.runtime.checks import check_count, check_device, check_length
+from pointgraph.runtime.devices import outside_inference_mode
 from pointgraph.runtime.modes import has_values, is_exporting
 
 Ids = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -32,10 +33,10 @@ class Graph(Pattern):
         Graph(sources=3, targets=3, edges=3)
     """
 
-    cutoff: float | None = None
     _most_sources: int | None = None
     """A bound on the edges into one target, if one is known."""
 
+    @outside_inference_mode
     def __init__(
         self, edge_index: Tensor, num_nodes: int | tuple[int, int], batch: Ids = None, *, cutoff: float | None = None
     ) -> None:
@@ -72,7 +73,7 @@ class Graph(Pattern):
         """Number of edges."""
         return self._edges.shape[1]
 
-    def to(self, device: torch.device | str) -> "Graph":
+    def _on_device(self, device: torch.device) -> "Graph":
         sources, targets = copy_pair(self.key_clouds, self.query_clouds, device)
         graph = graph_between(self._edges.to(device), targets, sources)
         graph.cutoff, graph._most_sources = self.cutoff, self._most_sources
@@ -89,11 +90,12 @@ class Graph(Pattern):
 
     def _transpose(self) -> Adjacency:
         """The edges grouped by source, for backward. Kernels trust this and `_by_target`: never hand them out."""
-        if not has_values(self._edges):  # Remembering it would change the graph between calls, and so recompile.
-            return Adjacency(*group_edges(self._edges, 0, self.key_clouds.num_rows))
-        if self._by_source is None:
-            self._by_source = Adjacency(*group_edges(self._edges, 0, self.key_clouds.num_rows))
-        return self._by_source
+        if not torch.compiler.is_compiling() and self._by_source is not None:
+            return self._by_source
+        by_source = Adjacency(*group_edges(self._edges, 0, self.key_clouds.num_rows))
+        if has_values(self._edges):  # In a traced call, keeping it would change the graph and so recompile.
+            self._by_source = by_source
+        return by_source
 
     def _stays_within(self, query_batch: Tensor, key_batch: Tensor) -> Tensor:
         return (key_batch.index_select(0, self._edges[0]) == query_batch.index_select(0, self._edges[1])).all()

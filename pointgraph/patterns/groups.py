@@ -10,6 +10,7 @@ from pointgraph.patterns.base import Pattern, copy_pair
 from pointgraph.patterns.buckets import Buckets, PaddedGroups, pad_groups, plan_buckets
 from pointgraph.patterns.graph import Graph, graph_between
 from pointgraph.runtime.checks import INDEX_DTYPES, check_edge_count, describe
+from pointgraph.runtime.devices import outside_inference_mode
 
 
 class Groups(Pattern):
@@ -27,6 +28,7 @@ class Groups(Pattern):
     key_rows: Tensor | None = None
     """The row behind each of `keys`, if some rows are keys of two groups."""
 
+    @outside_inference_mode
     def __init__(self, ids: Tensor, batch: Tensor | None = None) -> None:
         if isinstance(ids, Tensor) and ids.dim() == 2 and batch is None and not ids.is_sparse:
             clouds, ids = Clouds.uniform(ids.shape[0], ids.shape[1], ids.device), ids.flatten()
@@ -51,11 +53,10 @@ class Groups(Pattern):
     def buckets(self) -> Buckets:
         """The groups, sorted into padded batches."""
         if self._buckets is None:
-            with torch.inference_mode(False):  # A later call may need to save these for backward.
-                self._buckets = plan_buckets(self.queries, self.keys)
+            self._buckets = plan_buckets(self.queries, self.keys)
         return self._buckets
 
-    def to(self, device: torch.device | str) -> "Groups":
+    def _on_device(self, device: torch.device) -> "Groups":
         _ = self.queries.layout, self.keys.layout  # Read the ids now, so that no layer has to wait for the device.
         queries, keys = copy_pair(self.query_clouds, self.key_clouds, device)
         mask = None if self.mask is None else self.mask.to(device)

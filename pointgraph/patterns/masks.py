@@ -24,11 +24,11 @@ def read_mask(
     name: str, mask: object, queries: Clouds, keys: Clouds, heads: int, stacked_heads: bool = False
 ) -> Pattern:
     """The pattern that `mask` describes. `None` means whole clouds."""
-    for clouds in (queries,) if keys is queries else (queries, keys):
-        clouds.check(may_wait=not isinstance(mask, Pattern))
     if isinstance(mask, Pattern):
         mask.check_fits(name, queries, keys)
         return mask
+    for clouds in (queries,) if keys is queries else (queries, keys):
+        clouds.check(may_wait=True)
     if mask is None:
         return groups_between(queries, keys)
     if not isinstance(mask, Tensor):
