@@ -9,7 +9,6 @@ from pointgraph import kernels
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.kernels.memory import in_memory
 from pointgraph.runtime.checks import MAX_INDEX, check_finite, describe
-from pointgraph.runtime.modes import is_traced
 
 _MAX_COORDINATE = 1e150  # Squared distances must stay finite in float64.
 
@@ -27,7 +26,7 @@ def as_points(name: str, pos: object) -> Tensor:
         pos = pos[:, None]
     if pos.dim() != 2 or pos.shape[1] == 0:
         raise ValueError(f"`{name}` must have shape (N, D), got {tuple(pos.shape)}; pass several clouds with `batch`")
-    if not is_traced() and pos.shape[0] > MAX_INDEX:
+    if not torch.compiler.is_compiling() and type(pos.shape[0]) is int and pos.shape[0] > MAX_INDEX:
         raise ValueError(f"`{name}` holds {pos.shape[0]:,} points, past the limit of {MAX_INDEX:,}")
     return pos if pos.is_floating_point() else pos.to(widest_float(pos.device))  # Integers would round or wrap.
 
@@ -53,6 +52,11 @@ def widest(pos: Tensor) -> Tensor:
 
 def check_and_read(points: Mapping[str, Tensor], *scalars: Tensor) -> list[float]:
     """Check named coordinates, and read `scalars` in the same wait for the device."""
+    return check_and_measure(points, *scalars)[1]
+
+
+def check_and_measure(points: Mapping[str, Tensor], *scalars: Tensor) -> tuple[float, list[float]]:
+    """The magnitude of the largest coordinate, and what `check_and_read` returns."""
     given = {name: pos for name, pos in points.items() if len(pos)}
     numbers = [*[extreme for pos in given.values() for extreme in pos.aminmax()], *scalars]
     values = torch.stack(numbers).tolist() if numbers else []
@@ -60,7 +64,7 @@ def check_and_read(points: Mapping[str, Tensor], *scalars: Tensor) -> list[float
         if not -_MAX_COORDINATE <= values[2 * index] <= values[2 * index + 1] <= _MAX_COORDINATE:
             check_finite(name, pos)
             raise ValueError(f"`{name}` holds coordinates past the limit of {_MAX_COORDINATE:g}; rescale them")
-    return values[2 * len(given) :]
+    return max(map(abs, values[: 2 * len(given)]), default=0.0), values[2 * len(given) :]
 
 
 def lowest_corners(pos: Tensor, clouds: Clouds) -> Tensor:

@@ -25,10 +25,10 @@ def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str, layo
     """
     if has_values(values) and len(values) != len(index):  # Kernels check no bounds.
         raise ValueError(f"`x` must have a row for each of {len(index)} points, got {tuple(values.shape)}")
-    kernel = None if layout is None else _reduce.find_kernel(values)
-    if kernel is None or layout is None:
+    modes = kernels.read_modes(values)
+    if modes.kernels is None or layout is None:
         return _plain(values, index, count, reduce)
-    out, _ = _reduce(Segments(values, index, layout.ptr, layout.order, reduce), kernel)
+    out, _ = _reduce(Segments(values, index, layout.ptr, layout.order, reduce), modes.kernels.segments, modes)
     assert out is not None
     return out
 

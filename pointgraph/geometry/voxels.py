@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointgraph.geometry.points import as_points, check_and_read, lowest_corners, read_points, widest
+from pointgraph.geometry.points import as_points, check_and_measure, lowest_corners, read_points, widest
 from pointgraph.geometry.segments import reduce_segments, sorted_layout
 from pointgraph.inputs.clouds import Clouds, Layout
 from pointgraph.runtime.checks import check_length
@@ -64,6 +64,26 @@ def voxelize(pos: Tensor, size: float, batch: Tensor | None = None, origin: Orig
     return Voxels(*group_voxels(points, check_length("voxel_size", size), batch, None if corner is None else [*corner]))
 
 
+def find_cells(pos: Tensor, size: float, clouds: Clouds, origin: Sequence[float] | None) -> Tensor:
+    """The cell of each of the `widest` points, in their type, counted from the lowest of its cloud."""
+    corner = lowest_corners(pos, clouds) if origin is None else torch.tensor(origin, dtype=pos.dtype, device="cpu")
+    cells = (pos - corner.to(pos.device, non_blocking=True)).div_(size).add_(_WALL_TOLERANCE).floor_()
+    return cells if origin is None else cells - lowest_corners(cells, clouds)
+
+
+def check_resolution(pos: Tensor, largest: float, size: float, clouds: Clouds) -> None:
+    """Refuse a cloud that lies where its dtype has steps larger than a voxel. A few far outliers may lie there."""
+    limit = 2.0 ** (math.floor(math.log2(size)) + 1) / torch.finfo(pos.dtype).eps
+    if largest < limit:
+        return
+    coarse = clouds.batch[(pos.abs() >= limit).any(1)].bincount(minlength=clouds.count)
+    if (2 * coarse > clouds.sizes).any():
+        raise ValueError(
+            f"`pos` is {pos.dtype} and reaches {largest:g}, where that type has steps larger than the voxels of "
+            f"{size:g}; keep coordinates in float64 from the file on, or subtract an offset before narrowing them"
+        )
+
+
 def _fake_voxels(pos: Tensor, *_: object) -> list[Tensor]:
     rows, voxels = pos.shape[0], unknown_size()
     return [pos.new_empty(count, dtype=torch.long) for count in (rows, voxels, voxels, voxels + 1, rows)]
@@ -72,18 +92,17 @@ def _fake_voxels(pos: Tensor, *_: object) -> list[Tensor]:
 @index_operator(_fake_voxels)
 def group_voxels(pos: Tensor, size: float, batch: Tensor | None, origin: Sequence[float] | None) -> list[Tensor]:
     """The fields of `Voxels`."""
-    pos, clouds = widest(pos), Clouds(batch, len(pos), pos.device)
+    clouds = Clouds(batch, len(pos), pos.device)
     if not len(pos):
         return [pos.new_zeros(count, dtype=torch.long) for count in (0, 0, 0, 1, 0)]
-    corner = lowest_corners(pos, clouds) if origin is None else torch.tensor(origin, dtype=pos.dtype, device="cpu")
-    cells = (pos - corner.to(pos.device, non_blocking=True)).div_(size).add_(_WALL_TOLERANCE).floor_()
-    cells = (cells if origin is None else cells - lowest_corners(cells, clouds)).t().contiguous()
+    cells = find_cells(wide := widest(pos), size, clouds, origin).t().contiguous()
     extents, keys = cells.amax(1) + 1, clouds.batch
     for column, extent in zip(cells.long(), extents.long(), strict=True):
         keys = column.addcmul_(keys, extent)
     keys, order = keys.sort(stable=True)
     numbers = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
-    grid_size, last = check_and_read({"pos": pos}, extents.prod(), numbers[-1])
+    largest, (grid_size, last) = check_and_measure({"pos": wide}, extents.prod(), numbers[-1])
+    check_resolution(pos, largest, size, clouds)
     if not clouds.count * grid_size < 2**62:
         raise ValueError(
             f"`voxel_size` {size} cuts the clouds into over 2**62 voxels; use larger ones or drop outliers"

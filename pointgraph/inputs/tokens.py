@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import Linear
 
 from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.sharing import shared
 from pointgraph.runtime.checks import check_device, check_float_tensor, describe
 from pointgraph.runtime.modes import autocast_dtype
 
@@ -19,6 +20,24 @@ class NamedPoints(Protocol):
 
     @property
     def x(self) -> Tensor: ...
+
+
+class KnowsCloudCount:
+    """For a named tuple of points: the number of clouds, since its `batch` cannot tell of empty ones at the end.
+
+    It is an attribute and not a field, so that the tuple holds only tensors.
+    """
+
+    num_clouds: int | None = None
+
+    def with_count(self, num_clouds: int | None) -> Self:
+        """Return this tuple, which now knows its number of clouds."""
+        if num_clouds is not None:
+            self.num_clouds = num_clouds
+        return self
+
+    def _replace(self, **fields: Tensor) -> Self:
+        return super()._replace(**fields).with_count(None if "batch" in fields else self.num_clouds)  # type: ignore[misc]
 
 
 Points: TypeAlias = Tensor | Data | Batch | NamedPoints
@@ -32,12 +51,17 @@ def has_attributes(x: object) -> bool:
     return not isinstance(x, Tensor) and (isinstance(x, Data) or (isinstance(x, tuple) and hasattr(x, "x")))
 
 
+def cloud_count(x: object) -> int | None:
+    """The number of clouds, if `x` carries it."""
+    return x.num_graphs if isinstance(x, Batch) else x.num_clouds if isinstance(x, KnowsCloudCount) else None
+
+
 def features(x: Points) -> Tensor:
     """The tensor of features in `x`."""
     return x if isinstance(x, Tensor) else x.x
 
 
-@dataclass
+@dataclass(eq=False)
 class Tokens:
     """How an input maps onto rows. Row `b * N + i` is token `i` of dense sample `b`."""
 
@@ -52,7 +76,9 @@ class Tokens:
 
     def rows(self, x: Points) -> Tensor:
         """The `(N, C)` rows of `x`, which has the form that was read."""
-        return self._defuse(features(x) if self.dense_shape is None else self._flatten(features(x)))
+        rows = x if isinstance(x, Tensor) else x.x
+        rows = rows if self.dense_shape is None else self._flatten(rows)
+        return rows if self.padding is None else self._defuse(rows, self.padding)
 
     def restore(self, rows: Tensor, like: Input) -> Input:
         """`rows` in the form of the input `like`."""
@@ -103,13 +129,11 @@ class Tokens:
     def _flatten(self, dense: Tensor) -> Tensor:
         return (dense if self.batch_first else dense.transpose(0, 1)).flatten(0, 1)
 
-    def _defuse(self, rows: Tensor) -> Tensor:
+    def _defuse(self, rows: Tensor, padding: Tensor) -> Tensor:
         """Zero the padding that holds NaN or would overflow: even a zero weight or gradient would spread it."""
-        if self.padding is None:
-            return rows
         wide = rows.detach().to(torch.promote_types(rows.dtype, torch.float32))
         harmless = torch.linalg.vector_norm(wide, dim=1) < min(torch.finfo(rows.dtype).max ** 0.5, 1e9)
-        return rows.masked_fill((self.padding & ~harmless)[:, None], 0)
+        return rows.masked_fill((padding & ~harmless)[:, None], 0)
 
 
 def broadcasts(value: Tensor, shape: tuple[int, ...]) -> bool:
@@ -139,46 +163,59 @@ def read_tokens(
     batch_size: int | None = None,
     names: tuple[str, str, str] = ("x", "batch", "key_padding_mask"),
     like: torch.nn.Module | None = None,
+    prepared: Clouds | None = None,
 ) -> Tokens:
     """Check an input and work out its form.
 
-    `names` are the caller's for the input, its ids and its padding. The input must suit the weight of `like`.
+    `names` are the caller's for the input, its ids and its padding. The input must suit the weight of `like`. The
+    clouds of a `prepared` pattern stand in for a missing `batch`.
     """
-    name, batch_name, padding_name = names
-    if has_attributes(x):
-        if batch is None:
-            batch = attribute(x, "batch")
-            batch_size = x.num_graphs if isinstance(x, Batch) else batch_size
+    name = names[0]
+    if not isinstance(x, Tensor):
+        if not has_attributes(x):
+            raise TypeError(f"`{name}` must be a tensor, Data or Batch, got {describe(x)}")
+        own_batch = attribute(x, "batch")
+        if batch is None or batch is own_batch:
+            batch, batch_size = own_batch, batch_size if (count := cloud_count(x)) is None else count
         if (x := attribute(x, "x")) is None:
             raise ValueError(f"`{name}` is a Data object without `x`; set `data.x` to the points' (N, C) features")
-    elif not isinstance(x, Tensor):
-        raise TypeError(f"`{name}` must be a tensor, Data or Batch, got {describe(x)}")
     x = check_float_tensor(name, x)
-    if x.dim() not in (2, 3) or (channels is not None and x.shape[-1] != channels):
+    shape, device = x.shape, x.device
+    if len(shape) not in (2, 3) or (channels is not None and shape[-1] != channels):
         width = "C" if channels is None else channels
         dense = f"(B, N, {width})" if batch_first else f"(N, B, {width})"
-        raise ValueError(f"`{name}` must have {width} channels, as (N, {width}) or {dense}, got {tuple(x.shape)}")
+        raise ValueError(f"`{name}` must have {width} channels, as (N, {width}) or {dense}, got {tuple(shape)}")
     # Reading a parametrised weight would run it once more, and a wrapper may convert its input.
-    if (
-        like is not None
-        and type(like) in (torch.nn.Linear, Linear)
-        and isinstance(weight := like._parameters.get("weight"), Tensor)
-    ):
+    weight = like._parameters.get("weight") if like is not None and type(like) in (torch.nn.Linear, Linear) else None
+    if weight is not None and (weight.dtype != x.dtype or weight.device != device):
         _check_suits(name, x, weight)
+    return shared(_read_form, prepared, batch, key_padding_mask, names, shape[:-1], device, batch_first, batch_size)
 
+
+def _read_form(
+    prepared: Clouds | None,
+    batch: Tensor | None,
+    key_padding_mask: Tensor | None,
+    names: tuple[str, str, str],
+    shape: tuple[int, ...],
+    device: torch.device,
+    batch_first: bool,
+    batch_size: int | None,
+) -> Tokens:
+    name, batch_name, padding_name = names
     dense_shape = None
-    if x.dim() == 2:
-        clouds = Clouds(batch, x.shape[0], x.device, batch_size, batch_name)
-    elif batch is None:
-        dense_shape = (x.shape[0], x.shape[1]) if batch_first else (x.shape[1], x.shape[0])
-        clouds = Clouds.uniform(*dense_shape, x.device)
+    if len(shape) == 2:
+        if batch is not None:
+            raise ValueError(f"`{batch_name}` goes with (N, C) tokens, but `{name}` is dense; leave it out")
+        dense_shape = (shape[0], shape[1]) if batch_first else (shape[1], shape[0])
+        clouds = Clouds.uniform(*dense_shape, device)
+    elif batch is None and batch_size is None and prepared and (prepared.num_rows, prepared.device) == (*shape, device):
+        clouds = prepared
     else:
-        raise ValueError(
-            f"`{batch_name}` goes with (N, C) tokens, but `{name}` is dense, {tuple(x.shape)}; leave it out"
-        )
+        clouds = Clouds(batch, shape[0], device, batch_size, batch_name)
     if key_padding_mask is None:
         return Tokens(clouds, dense_shape, batch_first, None, None)
-    key_bias = _read_padding(padding_name, key_padding_mask, dense_shape or (x.shape[0],), x.device)
+    key_bias = _read_padding(padding_name, key_padding_mask, dense_shape or (shape[0],), device)
     return Tokens(clouds, dense_shape, batch_first, key_bias == -torch.inf, key_bias)
 
 

@@ -1,6 +1,6 @@
 """Compiled loops: Numba in `cpu`, Triton in `cuda`. Files of one name offer the same functions.
 
-Only `find` knows which exist. It imports them on first use, so importing the library compiles nothing.
+Only this file knows which exist. It imports them on first use, so importing the library compiles nothing.
 """
 
 import multiprocessing
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from pointgraph.kernels import cpu, cuda
 from pointgraph.runtime import settings
 from pointgraph.runtime.checks import warn_once
+from pointgraph.runtime.modes import Modes, autocast_dtype, has_global_hook, has_mode, is_exporting, is_transformed
 
 if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type checker holds calls to it.
     from pointgraph.kernels.cpu import (
@@ -40,6 +41,7 @@ else:
 
 Name = TypeVar("Name")
 _PACKAGES = {"cpu": cpu, "cuda": cuda}
+_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments, turns
 has_thread_pool = not (multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork")
 """False in a forked child, which inherits the bookkeeping of torch's pool but not its threads."""
 if hasattr(os, "register_at_fork"):
@@ -75,9 +77,34 @@ def find(name: Name, tensor: Tensor, even_if_disabled: bool = False) -> Name | N
     return getattr(package, str(name)) if package and _is_usable(package.__name__, str(name), device) else None
 
 
+def read_modes(tensor: Tensor) -> Modes:
+    """How operations on `tensor` are to run now. The kernel files of operations are attributes of its `kernels`."""
+    chosen, is_observed = settings.current(), has_mode()
+    is_recorded = torch.compiler.is_compiling() or torch._C._is_tracing()
+    is_watched = is_observed or is_recorded or torch.autograd._profiler_enabled()
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    package = _PACKAGES.get(device.partition(":")[0])
+    is_barred = not chosen.kernels or is_transformed() or (is_recorded and is_exporting())
+    is_usable = _has_operations if is_recorded else _import_operations
+    package = package if package and not is_barred and is_usable(package.__name__, device) else None
+    is_patched = torch.nn.functional.linear is not torch._C._nn.linear
+    may_fuse = chosen.fusion and not (is_observed or is_patched or has_global_hook())
+    return Modes(package, is_watched, autocast_dtype(tensor), chosen.attention_backend, may_fuse)
+
+
 @torch.compiler.assume_constant_result
 def _is_usable(package: str, name: str, device: str) -> bool:
     return _import(package, name, device)
+
+
+@torch.compiler.assume_constant_result
+def _has_operations(package: str, device: str) -> bool:
+    return _import_operations(package, device)
+
+
+@cache
+def _import_operations(package: str, device: str) -> bool:
+    return all(_import(package, str(name), device) for name in _OPERATIONS if find_spec(f"{package}.{name}"))
 
 
 @cache

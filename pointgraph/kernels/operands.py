@@ -68,9 +68,10 @@ class GraphAttention(NamedTuple):
     need_weights: bool
     trains: bool
 
-    def allocate(self, with_weights: bool) -> list[Tensor | None]:
-        """The output, each query's weighted sum of `edge_attr`, and the `(E, h)` weights."""
+    def allocate(self, with_weights: bool | None = None) -> list[Tensor | None]:
+        """The output, each query's weighted sum of `edge_attr`, and the `(E, h)` weights, which backward needs."""
         query, weights_shape = self.query, (self.edges.shape[1], self.query.shape[1])
+        with_weights = self.need_weights or self.trains if with_weights is None else with_weights
         edge_out = None if self.edge_query is None else empty(self.edge_query.shape, query)
         weights = empty(weights_shape, query, precise_dtype(query)) if with_weights else None
         return [empty(query.shape, query), edge_out, weights]
@@ -120,8 +121,26 @@ class GroupAttention(NamedTuple):
         return grad
 
 
+class Linears(NamedTuple):
+    """The parameters and settings of `dropout(linear(norm(x)))`. With `out_weight`, an MLP stands for the linear."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    norm_eps: float | None = None
+    """`None` for no norm."""
+    centres: bool = True
+    """Whether the norm subtracts each row's mean, as a layer norm does and an RMS norm does not."""
+    activation: str = "identity"
+    hidden_dropout_p: float = 0.0
+    out_weight: Tensor | None = None
+    out_bias: Tensor | None = None
+    dropout_p: float = 0.0
+
+
 class Projection(NamedTuple):
-    """`residual + row_scale * dropout(linear(norm(x)))`. With `out_weight`, an MLP stands for the linear."""
+    """`residual + row_scale * linears(x)`. The fields from `weight` to `dropout_p` are those of `Linears`."""
 
     x: Tensor
     weight: Tensor
@@ -129,40 +148,42 @@ class Projection(NamedTuple):
     norm_weight: Tensor | None
     norm_bias: Tensor | None
     norm_eps: float | None
-    """`None` for no norm."""
+    centres: bool
+    activation: str
+    hidden_dropout_p: float
+    out_weight: Tensor | None
+    out_bias: Tensor | None
+    dropout_p: float
     residual: Tensor | None
     adds_input: bool
     """Whether `x` itself is the residual."""
     row_scale: Tensor | None
-    dropout_p: float
+    """`(N, 1)` float32, for stochastic depth."""
     cast: torch.dtype | None
-    """The type of the products, under autocast."""
+    """The type of the matmuls, under autocast."""
     width: int
-    pieces: int = 1
+    pieces: int
     """The result's `width` columns come as this many tensors."""
-    activation: str = "identity"
-    hidden_dropout_p: float = 0.0
-    out_weight: Tensor | None = None
-    out_bias: Tensor | None = None
+    trains: bool
     seeds: Tensor | None = None
     """For dropout: one for each row, then one for each column. `hidden_seeds` are alike."""
     hidden_seeds: Tensor | None = None
-    trains: bool = True
-    centres: bool = True
-    """Whether the norm subtracts each row's mean, as a layer norm does and an RMS norm does not."""
 
-    def allocate(self, with_hidden: bool) -> list[Tensor | None]:
+    def allocate(self, with_hidden: bool = False) -> list[Tensor | None]:
         """An MLP's hidden layer before its activation, then the pieces of the result."""
         x, residual = self.x, self.x if self.adds_input else self.residual
-        hidden = empty((x.shape[0], self.weight.shape[0]), x, self.cast) if with_hidden else None
+        results = [empty((x.shape[0], self.weight.shape[0]), x, self.cast) if with_hidden else None]
         dtype = self.cast if residual is None or self.cast is None else torch.promote_types(self.cast, residual.dtype)
-        shape = x.shape[0], self.width // self.pieces
-        return [hidden, *[empty(shape, x, dtype) for _ in range(self.pieces)]]
+        for _ in range(self.pieces):
+            results.append(empty((x.shape[0], self.width // self.pieces), x, dtype))
+        return results
 
     def grad_pieces(self, grad_results: Results) -> list[Tensor]:
         """The gradient of each piece: zeros for one that nothing has read."""
-        some = next(grad for grad in grad_results[1:] if grad is not None)
-        return [torch.zeros_like(some) if grad is None else grad for grad in grad_results[1:]]
+        pieces = [grad for grad in grad_results[1:] if grad is not None]
+        if len(pieces) == self.pieces:
+            return pieces
+        return [torch.zeros_like(pieces[0]) if grad is None else grad for grad in grad_results[1:]]
 
 
 class Rotation(NamedTuple):

@@ -4,6 +4,7 @@ The dispatcher costs more than a small kernel does, so a call skips it unless so
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
@@ -17,17 +18,19 @@ from torch.utils.flop_counter import register_flop_formula
 from pointgraph import kernels
 from pointgraph.kernels.memory import in_memory
 from pointgraph.kernels.operands import Results
-from pointgraph.runtime.modes import is_exporting, is_transformed, is_watched
+from pointgraph.runtime.modes import Modes, is_watched
 from pointgraph.runtime.operators import ORDINARY_TENSORS, on_their_own
 
 Operands = TypeVar("Operands", bound=NamedTuple)
 AutogradContext = Any  # Torch's own has no declared attributes.
 
 _STAND_INS = FakeTensor, FunctionalTensor
+_READABLE = ORDINARY_TENSORS + _STAND_INS
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 _SCHEMA = (
     _SCHEMA_TYPES | {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()} | {Sequence[Tensor]: "Tensor[]"}
 )
+_form = operator.attrgetter("dtype", "shape", "is_cpu")
 _ABSENT = (0, 0, 0, 0, 0)  # An operator cannot return `None`, so a tensor of this shape stands for it.
 
 
@@ -36,7 +39,7 @@ class Operation(Generic[Operands]):
 
     A kernel file has `allocate(operands)`, `forward(operands, results)` and `backward(operands, saved, grad_results,
     wanted)`. Its `SAVED` lists the results that backward needs, and its `PLAIN_GRADIENTS` the operands that it leaves
-    to the plain definition.
+    to the plain definition. A file that has several methods has `choose(operands)`, which returns the file to use.
 
     Args:
         name: The operator's.
@@ -56,8 +59,8 @@ class Operation(Generic[Operands]):
     ) -> None:
         self.kind, self.kernel_name, self.plain = kind, kernel_name, plain
         hints = get_type_hints(kind)
-        self._tensor_places = [place for place, hint in enumerate(hints.values()) if hint in (Tensor, Tensor | None)]
-        self._residual_place = kind._fields.index("residual") if "residual" in hints else None
+        self.tensor_places = [place for place, hint in enumerate(hints.values()) if hint in (Tensor, Tensor | None)]
+        self.residual_place = kind._fields.index("residual") if "residual" in hints else None
         fields = ", ".join(f"{_SCHEMA[hint]} {field}" for field, hint in hints.items())
         self._operator = _register(f"pointgraph::{name}", self._operator_forward, schema=f"({fields}) -> Tensor[]")
         self._operator.register_fake(functools.partial(self._operator_forward, fills=False))
@@ -74,16 +77,12 @@ class Operation(Generic[Operands]):
                 lambda *fields, **_: 2 * flops(kind._make(fields[3:]))
             )
 
-    def find_kernel(self, tensor: Tensor) -> ModuleType | None:
-        """The kernel file that a call on `tensor` would use."""
-        return None if is_exporting() or is_transformed() else kernels.find(self.kernel_name, tensor)
-
-    def __call__(self, operands: Operands, kernel: ModuleType | None) -> Results:
+    def __call__(self, operands: Operands, kernel: ModuleType | None, modes: Modes) -> Results:
         """The results, from `kernel` if there is one and it can read the operands."""
         if kernel is None:
             return self.plain(operands)
-        is_direct, trains = not is_watched(), False
-        for place in self._tensor_places:
+        is_direct, trains = not modes.is_watched, False
+        for place in self.tensor_places:
             if (tensor := operands[place]) is not None:
                 trains = trains or tensor.requires_grad
                 if type(tensor) not in ORDINARY_TENSORS:
@@ -92,25 +91,15 @@ class Operation(Generic[Operands]):
                     is_direct = False
         if not is_direct:
             return _with_none(self._operator(*operands))
-        if trains and torch.is_grad_enabled():
-            return _Shortcut.apply(self, kernel, *operands)
-        kernel.forward(operands, results := kernel.allocate(operands))
-        return results
-
-    def save(self, ctx: AutogradContext, kernel: ModuleType, fields: Sequence[object], results: Results) -> None:
-        """Hand the floating-point tensors to autograd. Indices stay out of reach of its hooks: kernels trust them."""
-        ctx.set_materialize_grads(False)
-        kept: list[Any] = list(fields)
-        places, tensors = [], []
-        for place in self._tensor_places:
-            if (tensor := kept[place]) is not None and tensor.is_floating_point():
-                kept[place] = None
-                if place != self._residual_place:
-                    places.append(place)
-                    tensors.append(tensor)
-        ctx.kernel, ctx.fields, ctx.places = kernel, kept, places
-        ctx.forms = [(tensor.dtype, tensor.shape, tensor.is_cpu) for tensor in tensors]
-        ctx.save_for_backward(*tensors, *[results[place] for place in vars(kernel).get("SAVED", ())])
+        if not trains or not torch.is_grad_enabled():
+            kernel.forward(operands, results := kernel.allocate(operands))
+            return results
+        try:
+            torch._C._set_grad_enabled(False)  # `no_grad` would cost as much as a small kernel.
+            kernel.forward(operands, results := kernel.allocate(operands))
+        finally:
+            torch._C._set_grad_enabled(True)
+        return _Node.apply(self, kernel, results, *operands)
 
     def gradients(self, ctx: AutogradContext, needed: Sequence[bool], grad_results: Results) -> list[Tensor | None]:
         """The gradient of each operand that is `needed`."""
@@ -118,7 +107,11 @@ class Operation(Generic[Operands]):
         for place, tensor in zip(ctx.places, saved, strict=False):
             fields[place] = tensor
         operands, wanted = self.kind._make(fields), [place for place in ctx.places if needed[place]]
-        given = [grad for grad in grad_results if grad is not None]
+        given, is_readable = [], True
+        for grad in grad_results:
+            if grad is not None:
+                given.append(grad)
+                is_readable = is_readable and type(grad) in _READABLE and torch._C._has_storage(grad)
         results, left_out = list(saved[len(ctx.places) :]), vars(ctx.kernel).get("PLAIN_GRADIENTS", ())
         if not given or not wanted:
             found: Results = [None] * len(wanted)
@@ -126,9 +119,9 @@ class Operation(Generic[Operands]):
             torch.is_grad_enabled()
             or (left_out and any(operands._fields[place] in left_out for place in wanted))
             or not getattr(operands, "trains", True)  # A graph that was traced without gradients.
-            or not all(type(grad) in ORDINARY_TENSORS + _STAND_INS and torch._C._has_storage(grad) for grad in given)
+            or not is_readable
             # `Module.to` changes parameters in place, unnoticed by autograd.
-            or ctx.forms != [(tensor.dtype, tensor.shape, tensor.is_cpu) for tensor in saved[: len(ctx.places)]]
+            or ctx.forms != [*map(_form, saved[: len(ctx.places)])]
         ):
             found = self._plain_gradients(operands, grad_results, wanted)
         elif is_watched() or type(given[0]) in _STAND_INS:
@@ -138,18 +131,16 @@ class Operation(Generic[Operands]):
         grads: list[Tensor | None] = [None] * len(fields)
         for place, grad in zip(wanted, found, strict=True):
             grads[place] = grad
-        if self._residual_place is not None and needed[self._residual_place]:
-            grads[self._residual_place] = grad_results[-1]
+        if self.residual_place is not None and needed[self.residual_place]:
+            grads[self.residual_place] = grad_results[-1]
         return grads
 
     def _kernel_gradients(
         self, kernel: ModuleType, operands: Operands, results: Results, grad_results: Results, wanted: list[int]
     ) -> list[Tensor]:
-        names = [operands._fields[place] for place in wanted]
-        grads = kernel.backward(
-            operands, results, [grad if grad is None else in_memory(grad) for grad in grad_results], names
-        )
-        return [grads[name] for name in names]
+        names = [*map(operands._fields.__getitem__, wanted)]
+        upstream = [grad if grad is None else in_memory(grad) for grad in grad_results]
+        return [*map(kernel.backward(operands, results, upstream, names).__getitem__, names)]
 
     def _plain_gradients(self, operands: Operands, grad_results: Results, wanted: list[int]) -> Results:
         """Run the plain definition, and differentiate that."""
@@ -168,13 +159,13 @@ class Operation(Generic[Operands]):
         inputs = [fields[place] for place in wanted]
         return torch.autograd.grad(outputs, inputs, grad_outputs, create_graph=records, allow_unused=True)
 
-    def _traced_kernel(self, tensor: Tensor) -> ModuleType:
-        if (kernel := kernels.find(self.kernel_name, tensor, even_if_disabled=True)) is None:
+    def _traced_kernel(self, fields: Sequence[Tensor]) -> ModuleType:
+        if (kernel := kernels.find(self.kernel_name, tensor := fields[0], even_if_disabled=True)) is None:
             raise RuntimeError(f"this graph was traced with kernels that cannot run on {tensor.device}; trace it again")
-        return kernel
+        return kernel.choose(self.kind._make(fields), must_run=True) if hasattr(kernel, "choose") else kernel
 
     def _operator_forward(self, *fields: Tensor, fills: bool = True) -> list[Tensor]:
-        operands, kernel = self.kind._make(fields), self._traced_kernel(fields[0])
+        operands, kernel = self.kind._make(fields), self._traced_kernel(fields)
         results = kernel.allocate(operands)
         if fills:
             kernel.forward(operands, results)
@@ -183,12 +174,12 @@ class Operation(Generic[Operands]):
     def _operator_backward(
         self, results: Results, grad_results: Results, wanted: list[int], *fields: Tensor
     ) -> Results:
-        kernel = self._traced_kernel(fields[0])
+        kernel = self._traced_kernel(fields)
         grads = self._kernel_gradients(kernel, self.kind._make(fields), results, grad_results, wanted)
         return on_their_own([grad.to(fields[place].dtype) for place, grad in zip(wanted, grads, strict=True)])
 
     def _operator_save(self, ctx: AutogradContext, inputs: Sequence[Tensor], output: list[Tensor]) -> None:
-        self.save(ctx, self._traced_kernel(inputs[0]), inputs, _with_none(output))
+        _Node.forward(ctx, self, self._traced_kernel(inputs), _with_none(output), *inputs)
 
     def _operator_gradients(self, ctx: AutogradContext, grad_results: Results) -> tuple[object, ...]:
         grads = self.gradients(ctx, ctx.needs_input_grad, _with_none(grad_results))
@@ -206,15 +197,28 @@ def _with_none(results: Results) -> Results:
     return [None if result is None or result.dim() == len(_ABSENT) else result for result in results]
 
 
-class _Shortcut(torch.autograd.Function):
+class _Node(torch.autograd.Function):
+    """Gives autograd the results that a kernel has filled."""
+
     @staticmethod
-    def forward(ctx: AutogradContext, operation: Operation, kernel: ModuleType, *fields: object) -> Results:
-        operands = operation.kind._make(fields)
-        kernel.forward(operands, results := kernel.allocate(operands))
-        ctx.operation = operation
-        operation.save(ctx, kernel, fields, results)
+    def forward(
+        ctx: AutogradContext, operation: Operation, kernel: ModuleType, results: Results, *fields: object
+    ) -> Results:
+        """Save the floating-point tensors. Indices stay out of reach of autograd's hooks, since kernels trust them."""
+        ctx.set_materialize_grads(False)
+        kept: list[Any] = list(fields)
+        places, tensors = [], []
+        for place in operation.tensor_places:
+            if (tensor := kept[place]) is not None and tensor.is_floating_point():
+                kept[place] = None
+                if place != operation.residual_place:
+                    places.append(place)
+                    tensors.append(tensor)
+        ctx.operation, ctx.kernel, ctx.fields = operation, kernel, kept
+        ctx.places, ctx.forms = places, [*map(_form, tensors)]
+        ctx.save_for_backward(*tensors, *map(results.__getitem__, vars(kernel).get("SAVED", ())))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: AutogradContext, *grad_results: Tensor | None) -> Results:
-        return None, None, *ctx.operation.gradients(ctx, ctx.needs_input_grad[2:], grad_results)
+        return None, None, None, *ctx.operation.gradients(ctx, ctx.needs_input_grad[3:], grad_results)

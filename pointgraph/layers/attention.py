@@ -4,21 +4,24 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from pointgraph import kernels
 from pointgraph.inputs.tokens import Input, read_tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.calls import Call
-from pointgraph.layers.context import Arguments, Context, Needs, read_context
-from pointgraph.layers.position_terms import encoded_edges, fading, is_rotary, rotate_heads
-from pointgraph.layers.positions import Encoding, make_encoding
-from pointgraph.layers.resolvers import make_dropout, reset
+from pointgraph.layers.context import Arguments, Context, prepared_clouds, read_context
+from pointgraph.layers.position_terms import encoded_edges, fading, rotate_heads
+from pointgraph.layers.positions import Encoding, GraphEncoding, RotaryEncoding, make_encoding
+from pointgraph.layers.resolvers import inner_module, make_dropout, reset
 from pointgraph.ops.attention.multihead import EdgeTerms, Weights, multi_head_attention
-from pointgraph.ops.projection import NO_RESIDUAL, Residual
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood, is_local
 from pointgraph.runtime.checks import check_count, check_scale, head_size
+from pointgraph.runtime.modes import Modes, has_global_hook, is_traced
 
 
 class Heads(nn.Module):
@@ -54,49 +57,69 @@ class Heads(nn.Module):
         """Initialise the layer afresh."""
         reset(*self.children())
 
-    def _by_head(self, norm: nn.Module | None, rows: Tensor) -> Tensor:
-        if norm is None:
-            return rows
-        return norm(rows.reshape(rows.shape[0], self.num_heads, self.dim // self.num_heads)).flatten(1).to(rows.dtype)
-
-    def _mix(
-        self, query: Tensor, key: Tensor, value: Tensor, context: Context, need_weights: bool, residual: Residual
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, modes: Modes, need_weights: bool
     ) -> tuple[Tensor, Weights | None]:
-        query, key = self._by_head(self.q_norm, query), self._by_head(self.k_norm, key)
-        encoding, rotate = self.pos_encoding, None
-        if encoding is not None and is_rotary(encoding):
-            rotate = partial(rotate_heads, encoding, context)
-        out, weights = multi_head_attention(
+        """Attention on projected `(N, C)` rows. If the `modes` say so, the gate has found the parts to be stock."""
+        if self.q_norm is not None:
+            query = self._norm_heads(self.q_norm, query)
+        if self.k_norm is not None:
+            key = self._norm_heads(self.k_norm, key)
+        encoding, rotate, edges = self.pos_encoding, None, None
+        if encoding is not None and not isinstance(encoding, GraphEncoding) and inner_module(encoding, RotaryEncoding):
+            rotate = partial(rotate_heads, encoding, context, modes)
+        elif encoding is not None:
+            edges = encoded_edges(encoding, context, modes, query.dtype)
+        if self.lin_edge is not None and context.given.edge_attr is not None:
+            own = edge_terms(self.lin_edge, context.given.edge_attr.to(query.dtype))
+            edges = own if edges is None else EdgeTerms(*[torch.cat(pair, 1) for pair in zip(own, edges, strict=True)])
+
+        # Calling the dropout would mean storing the weights, so a global hook or a mode alone does not cause that.
+        dropout, cutoff = self.attn_drop, context.pattern.cutoff
+        is_stock = type(dropout) in (nn.Dropout, nn.Identity) and (modes.may_fuse or fusion.are_stock([dropout]))
+        return multi_head_attention(
             query,
             key,
             value,
             context.pattern,
+            modes,
             heads=self.num_heads,
             scale=self.scale,
-            dropout=fusion.weights_dropout(self.attn_drop),
-            bias=context.bias,
+            dropout=(getattr(dropout, "p", 0.0) if dropout.training else 0.0) if is_stock else dropout,
+            bias=context.given.bias,
             key_bias=context.keys.key_bias,
-            fade=fading(context, query.dtype),
-            edges=self._edge_terms(encoding if rotate is None else None, context, query.dtype),
+            fade=None if cutoff is None else fading(context, cutoff, query.dtype),
+            edges=edges,
             rotate=rotate,
             need_weights=need_weights,
         )
-        return fusion.project(out, self.proj, dropout=self.proj_drop, residual=residual)[0], weights
 
-    def _edge_terms(self, relative: nn.Module | None, context: Context, dtype: torch.dtype) -> EdgeTerms | None:
-        """All edge features, side by side."""
-        terms = []
-        if self.lin_edge is not None and context.edge_attr is not None:
-            terms.append(fusion.edge_terms(self.lin_edge, context.edge_attr.to(dtype)))
-        if relative is not None:
-            terms.append(encoded_edges(relative, context, dtype))
-        if len(terms) < 2:
-            return terms[0] if terms else None
-        return EdgeTerms(*[torch.cat(parts, dim=1) for parts in zip(*terms, strict=True)])
+    def _norm_heads(self, norm: nn.Module, rows: Tensor) -> Tensor:
+        return norm(rows.reshape(rows.shape[0], self.num_heads, self.dim // self.num_heads)).flatten(1).to(rows.dtype)
+
+    def _attend_plainly(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, need_weights: bool
+    ) -> tuple[Tensor, Weights | None]:
+        modes = kernels.read_modes(query)._replace(may_fuse=False)
+        return self.attend(query, key, value, context, modes, need_weights)
 
     def extra_repr(self) -> str:
         neighborhood = "" if self.neighborhood is None else f", neighborhood={self.neighborhood}"
         return f"{self.dim}, num_heads={self.num_heads}{neighborhood}"
+
+
+def edge_terms(linear: nn.Linear, features: Tensor) -> EdgeTerms:
+    """`linear(features)`, to be added to keys and values. It is only called if it has to be."""
+    may_skip = not has_global_hook() if is_traced() else kernels.read_modes(features).may_fuse
+    if may_skip and type(linear) in (nn.Linear, pyg.Linear) and fusion.are_stock([linear]):
+        weight, bias = linear.weight, linear.bias
+        if is_traced() or type(weight) in (Tensor, nn.Parameter):
+            if bias is not None:
+                features, weight = F.pad(features, (0, 1), value=1.0), torch.cat([weight, bias[:, None]], dim=1)
+            return EdgeTerms(features, weight, weight)
+    mapped = linear(features).to(features.dtype)
+    identity = torch.eye(mapped.shape[1], dtype=mapped.dtype, device=mapped.device)
+    return EdgeTerms(mapped, identity, identity)
 
 
 class Attention(Heads):
@@ -173,23 +196,23 @@ class Attention(Heads):
         Returns:
             The new tokens in the form of `x`, or `(tokens, weights)`.
         """
-        tokens = read_tokens(x, self.dim, batch, key_padding_mask, like=self.proj)
-        needs = Needs(self.num_heads, self.neighborhood, self.edge_dim)
-        context = read_context(x, tokens, Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift), needs)
-        rows, weights = self.attend(tokens.rows(x), context, return_attention_weights)
+        given = Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift)
+        clouds = prepared_clouds(mask, edge_index)
+        tokens = read_tokens(x, self.dim, batch, key_padding_mask, like=self.proj, prepared=clouds)
+        given = given if isinstance(x, Tensor) else given.with_attributes(x, self.neighborhood, self.edge_dim)
+        context = read_context(tokens, given, self.num_heads, self.neighborhood, self.edge_dim)
+        rows = tokens.rows(x)
+
+        parts = fusion.Parts(self.qkv), fusion.Parts(self.proj, dropout=self.proj_drop)
+        if plan := fusion.plan_for(rows, *parts, skipped=(self.attn_drop, self.pos_encoding)):
+            modes, (qkv, proj) = plan
+            inputs = [(rows, tokens, qkv, 3)]
+            rows, weights = fusion.attention_branch(self, inputs, proj, context, modes, return_attention_weights)
+        else:
+            query, key, value = self.qkv(rows).chunk(3, dim=1)
+            rows, weights = self._attend_plainly(query, key, value, context, return_attention_weights)
+            rows = self.proj_drop(self.proj(rows))
         return (tokens.restore(rows, x), weights) if return_attention_weights else tokens.restore(rows, x)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
-
-    def attend(
-        self,
-        x: Tensor,
-        context: Context,
-        need_weights: bool,
-        norm: fusion.Part | None = None,
-        residual: Residual = NO_RESIDUAL,
-    ) -> tuple[Tensor, Weights | None]:
-        """`residual.add(attention(norm(x)))` on `(N, C)` rows. A block passes its own parts, to have them fused."""
-        query, key, value = fusion.project(x, self.qkv, norm=norm, pieces=3)
-        return self._mix(query, key, value, context, need_weights, residual)

@@ -4,20 +4,21 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from pointgraph.inputs.tokens import Input, Points, attribute, read_tokens
+from pointgraph.inputs import sharing
+from pointgraph.inputs.tokens import Input, Tokens, attribute, read_tokens
 from pointgraph.layers import fusion
-from pointgraph.layers.attention import Attention
+from pointgraph.layers.attention import Attention, Heads
 from pointgraph.layers.branches import Branches
-from pointgraph.layers.calls import Call, call_layer, for_called_attention
-from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context, sort_masks
-from pointgraph.layers.message_passing import ConvSignature, read_signature, run_conv
-from pointgraph.layers.norms import row_norm
+from pointgraph.layers.calls import Call, call_layer, is_user_code
+from pointgraph.layers.context import Arguments, prepared_clouds, read_context
+from pointgraph.layers.message_passing import ConvSignature, read_signature, run_conv, split_arguments
+from pointgraph.layers.norms import apply_norm
 from pointgraph.layers.positions import Encoding
 from pointgraph.layers.resolvers import Options, Spec, inner_module, make_norm
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.ops.projection import NO_RESIDUAL
-from pointgraph.patterns import Neighborhood, Pattern
-from pointgraph.patterns.masks import Mask
+from pointgraph.patterns import Neighborhood
+from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
+from pointgraph.patterns.neighborhoods import is_local
 from pointgraph.runtime.checks import check_probability
 
 
@@ -98,8 +99,7 @@ class TransformerBlock(Branches):
             qk_norm=qk_norm,
         )
         self.norm2 = make_norm(norm, dim, norm_kwargs)
-        self._add_mlp(mlp_ratio, gated, dropout, act, act_kwargs)
-        self._add_scales(layer_scale)
+        self._add_mlp(mlp_ratio, gated, dropout, act, act_kwargs, layer_scale)
 
     def forward(
         self,
@@ -114,35 +114,30 @@ class TransformerBlock(Branches):
         bias: Tensor | None = None,
         edge_shift: Tensor | None = None,
         return_attention_weights: bool = False,
-        _cache: Cache | None = None,
     ) -> Input | tuple[Input, Weights | None]:
-        """Apply the block. The arguments and the result are those of `Attention`. Only stacks pass `_cache`."""
-        arguments = Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift)
-        is_stock, scale = fusion.is_stock(self.attn, Attention), self.ls1
-        context = self._read(x, batch, key_padding_mask, arguments, is_stock, _cache or Cache())
-        tokens = context.tokens
-        rows = tokens.rows(x)
+        """Apply the block. The arguments and the result are those of `Attention`."""
+        attn, need_weights = self.attn, return_attention_weights
+        is_ours = type(attn) is Attention
+        like, clouds = attn.proj if is_ours else None, prepared_clouds(mask, edge_index)
+        tokens = read_tokens(x, self.dim, batch, key_padding_mask, like=like, prepared=clouds)
+        given, rows = Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift), tokens.rows(x)
 
-        if self.conv is not None and self._conv_signature is not None and self.norm0 is not None:
-            message = run_conv(self.conv, self._conv_signature, row_norm(self.norm0, tokens)(rows), context)
-            rows = self._residual(rows, tokens).add(message)
+        if self.conv is not None:
+            messages, given = self._pass_messages(x, rows, tokens, given)
+            rows = rows + self._drop_path(messages, tokens)
+        elif not isinstance(x, Tensor):
+            given = given.with_attributes(x, self.neighborhood, self._edge_dim())
 
-        # x += attn(norm1(x))
-        norm, residual = row_norm(self.norm1, tokens), self._residual(rows, tokens)
-        fused = residual if is_stock and scale is None else NO_RESIDUAL
-        if is_stock:
-            rows, weights = self.attn.attend(rows, context, return_attention_weights, norm, fused)
+        if is_ours and (plan := self._plan(rows, attn, fusion.Parts(attn.qkv, self.norm1))):
+            rows, weights = self._fused_attention(plan, attn, rows, tokens, given, need_weights)
+            rows = fusion.mlp_branch(rows, tokens, plan.chains[2], plan.modes, rows, self._kept_clouds(tokens))
         else:
-            given = for_called_attention(x, arguments, self._needs(), context, return_attention_weights)
-            keywords = {"batch": attribute(x, "batch", batch), "key_padding_mask": key_padding_mask, **given._asdict()}
-            out, weights = call_layer(self.attn, tokens.restore(norm(rows), rows), keywords, return_attention_weights)
-            rows = tokens.rows(out)
-        if fused is not residual:
-            rows = residual.add(rows if scale is None else scale(rows))
-
-        # x += mlp(norm2(x))
-        rows = self._feed_forward(rows, self.norm2, tokens)
-        return (tokens.restore(rows, x), weights) if return_attention_weights else tokens.restore(rows, x)
+            keywords = {"batch": attribute(x, "batch", batch), "key_padding_mask": key_padding_mask}
+            normed = apply_norm(self.norm1, rows, tokens)
+            attended, weights = self._attend(normed, tokens, given, keywords, need_weights)
+            rows = rows + self._drop_path(attended, tokens, self.ls1)
+            rows = rows + self._drop_path(self.mlp(apply_norm(self.norm2, rows, tokens)), tokens, self.ls2)
+        return (tokens.restore(rows, x), weights) if need_weights else tokens.restore(rows, x)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
@@ -154,41 +149,36 @@ class TransformerBlock(Branches):
             self._conv_signature = None if value is None else read_signature(value)
         super().__setattr__(name, value)  # type: ignore[arg-type]
 
-    @property
-    def neighborhood(self) -> Neighborhood | None:
-        """The attention's neighbourhood."""
-        return self._needs().neighborhood
+    def _edge_dim(self) -> int | None:
+        return getattr(inner_module(self.attn, Attention), "edge_dim", None)
 
-    @neighborhood.setter
-    def neighborhood(self, neighborhood: Neighborhood | None) -> None:
-        (inner_module(self.attn, Attention) or self.attn).neighborhood = neighborhood
+    def _pass_messages(self, x: object, rows: Tensor, tokens: Tokens, given: Arguments) -> tuple[Tensor, Arguments]:
+        """`conv(norm0(rows))`, and the arguments that are left for the attention."""
+        assert self.conv is not None and self.norm0 is not None and self._conv_signature is not None
+        signature, normed = self._conv_signature, apply_norm(self.norm0, rows, tokens)
+        edges, rest = split_arguments(x, tokens, given, signature, self.neighborhood, self._edge_dim())
+        messages = run_conv(self.conv, signature, normed, tokens, edges, rest)
+        if edges.is_attended and not is_user_code(self.attn):  # It need not check or search again.
+            rest = rest._replace(mask=edges.graph, edge_index=None)
+        return messages, rest
 
-    def _needs(self) -> Needs:
-        attn, conv = inner_module(self.attn, Attention), self._conv_signature
-        own = (1, None, None) if attn is None else (attn.num_heads, attn.neighborhood, attn.edge_dim)
-        if conv is None:
-            return Needs(*own)
-        return Needs(*own, has_conv=True, conv_takes_edge_attr=conv.edge_attr is not None)
+    def _attend(
+        self, rows: Tensor, tokens: Tokens, given: Arguments, keywords: dict[str, object], need_weights: bool
+    ) -> tuple[Tensor, Weights | None]:
+        """`attn(rows)`, in the form of the input and with the caller's own arguments."""
+        inner, has_no_mask = inner_module(self.attn, Attention), given.mask is None and given.edge_index is None
+        is_padded = is_dense_mask(given.mask) or (need_weights and has_no_mask)
+        if is_padded and tokens.clouds.stated_count is not None and inner and not is_local(inner.neighborhood):
+            # Ids alone could not tell of empty clouds at the end.
+            given = given._replace(mask=read_mask("mask", given.mask, tokens.clouds, tokens.clouds, inner.num_heads))
+        x = tokens.restore(rows, rows)
+        out, weights = call_layer(self.attn, x, {**keywords, **given._asdict()}, sharing.current(), need_weights)
+        return tokens.rows(out), weights
 
-    def _read(
-        self,
-        x: Points,
-        batch: Tensor | None,
-        padding: Tensor | None,
-        arguments: Arguments,
-        is_stock: bool,
-        cache: Cache,
-    ) -> Context:
-        needs = self._needs()
-
-        def read() -> Context:
-            tokens = read_tokens(x, self.dim, batch, padding, like=self.attn.proj if is_stock else None)
-            if is_stock or needs.has_conv or needs.edge_dim is not None:
-                return read_context(x, tokens, arguments, needs)
-            # An attention that is called reads its own pattern. The block needs only the clouds.
-            mask = sort_masks(arguments.mask, arguments.edge_index, "mask")[0]
-            return read_context(None, tokens, Arguments(mask if isinstance(mask, Pattern) else None), Needs(1))
-
-        context = cache.get((needs, is_stock), read)
-        context.trusts_pos = cache.trusts_pos
-        return context
+    def _fused_attention(
+        self, plan: fusion.Plan, attn: Heads, x: Tensor, tokens: Tokens, given: Arguments, need_weights: bool
+    ) -> tuple[Tensor, Weights | None]:
+        modes, (qkv, proj, _) = plan
+        context = read_context(tokens, given, attn.num_heads, attn.neighborhood, attn.edge_dim)
+        inputs, kept = [(x, tokens, qkv, 3)], self._kept_clouds(tokens)
+        return fusion.attention_branch(attn, inputs, proj, context, modes, need_weights, x, kept)

@@ -1,13 +1,14 @@
 """Deciding, from a layer's arguments, who attends to whom."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
-from pointgraph.inputs.pairs import Pair, match_clouds
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.pairs import match_clouds
+from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Tokens, attribute
+from pointgraph.ops.positions import read_edge_shift
 from pointgraph.patterns import Graph, Neighborhood, Pattern
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.graph import graph_between
@@ -15,11 +16,11 @@ from pointgraph.patterns.masks import Mask, is_dense_mask, read_mask
 from pointgraph.patterns.neighborhoods import is_local
 from pointgraph.runtime.checks import check_device, check_float_tensor, describe, require
 
-Read = TypeVar("Read")
+_OTHER_EDGES = "`edge_attr` only goes with the `edge_index` it came with, which is not the graph in use here"
 
 
 class Arguments(NamedTuple):
-    """Those of a call that say who attends to whom."""
+    """The mask, graph and position arguments of a call."""
 
     mask: Mask = None
     edge_index: Mask = None
@@ -28,194 +29,152 @@ class Arguments(NamedTuple):
     bias: Tensor | None = None
     edge_shift: Tensor | None = None
 
+    def with_attributes(self, x: object, neighborhood: Neighborhood | None, edge_dim: int | None) -> "Arguments":
+        """The same, with what an attention layer reads from a `Data` input."""
+        edge_index, edge_attr = self.edge_index, self.edge_attr
+        if self.mask is None and neighborhood is None:
+            edge_index = attribute(x, "edge_index", edge_index)
+        if edge_dim is not None:
+            edge_attr = self.features_of(edge_index if self.mask is None else self.mask, x)
+        return self._replace(edge_index=edge_index, edge_attr=edge_attr, pos=attribute(x, "pos", self.pos))
 
-class Needs(NamedTuple):
-    """Those of a layer's settings that say how its arguments are read."""
+    def features_of(self, used: Mask, x: object) -> Tensor | None:
+        """The call's `edge_attr`, or else that of `x`, once it is known to have come with the graph that is `used`."""
+        mask, edge_index = self.sorted_masks()
+        owner: Mask = attribute(x, "edge_index")
+        edge_attr = attribute(x, "edge_attr") if edge_index is None or edge_index is owner else None
+        if self.edge_attr is not None:
+            edge_attr = self.edge_attr
+            owner = edge_index if edge_index is not None else mask if isinstance(mask, Graph) else owner
+        if edge_attr is not None and owner is not used:
+            first, second = (each.edge_index if isinstance(each, Graph) else each for each in (owner, used))
+            if not isinstance(first, Tensor) or not isinstance(second, Tensor) or first.shape != second.shape:
+                raise ValueError(_OTHER_EDGES)
+            require((first == second).all(), _OTHER_EDGES)
+        return edge_attr
 
-    heads: int
-    neighborhood: Neighborhood | None = None
-    edge_dim: int | None = None
-    has_conv: bool = False
-    conv_takes_edge_attr: bool = False
-    mask_name: str = "mask"
-    """The DETR layers, whose masks have other names, read three axes as `(B * h, T, S)`."""
-
-
-class Cache:
-    """What layers have worked out from the same arguments, such as a stack's, each thing under its settings."""
-
-    def __init__(self, trusts_pos: bool = False) -> None:
-        self.trusts_pos = trusts_pos
-        """Whether the layers' `pos` is a hierarchy's own, which was checked as that was built."""
-        self.entries: list[tuple[object, object]] = []
-
-    def get(self, key: object, work_out: Callable[[], Read]) -> Read:
-        """What is kept under `key`, worked out if there is nothing yet."""
-        for known, value in self.entries:
-            if known == key:
-                return value  # type: ignore[return-value]
-        self.entries.append((key, value := work_out()))
-        return value
+    def sorted_masks(self, mask_name: str = "mask") -> tuple[Mask, Mask]:
+        """Either argument may hold a graph. Afterwards a raw one is the second, and any other mask the first."""
+        mask, edge_index = self.mask, self.edge_index
+        is_raw = isinstance(mask, Tensor) and not is_dense_mask(mask)
+        if (is_raw and edge_index is not None) or (isinstance(edge_index, Pattern) and mask is not None):
+            raise ValueError(f"got two masks at once, `{mask_name}` and `edge_index`; pass one")
+        if is_raw:
+            read_edge_index(mask_name, mask)
+            return None, mask
+        return (edge_index, None) if isinstance(edge_index, Pattern) else (mask, edge_index)
 
 
-@dataclass
-class Context:
-    """A call's arguments, read and checked."""
+class Context(NamedTuple):
+    """A call's arguments, read and checked. In self-attention, `queries` and `keys` are one object."""
 
-    tokens: Tokens
+    queries: Tokens
+    keys: Tokens
     pattern: Pattern
-    pos: Tensor | None = None
-    """Coordinates, as given."""
+    given: Arguments
+    key_pos: Tensor | None = None
     is_searched: bool = False
-    """Whether the pattern came from `pos`, which has thereby been checked."""
-    edge_attr: Tensor | None = None
-    """Features of the pattern's edges."""
-    conv_graph: Graph | None = None
-    conv_edge_attr: Tensor | None = None
-    encodings: Cache | None = None
-    """What position encodings derived from `pos` and the pattern, for the stack's other layers."""
-    bias: Tensor | None = None
-    edge_shift: Tensor | None = None
-    sources: Tokens | None = None
-    """The keys' tokens, if they are other than the queries'."""
-    source_pos: Tensor | None = None
-    trusts_pos: bool = False
-
-    @property
-    def keys(self) -> Tokens:
-        """The keys' tokens."""
-        return self.sources or self.tokens
+    """Whether the pattern came from the coordinates, which have thereby been checked."""
 
 
-def read_context(x: object, tokens: Tokens, arguments: Arguments, needs: Needs) -> Context:
-    """A prepared pattern decides; otherwise the neighbourhood, the mask, `data.edge_index` or the whole cloud."""
-    heads, neighborhood, edge_dim, has_conv, conv_takes_edge_attr, mask_name = needs
-    (mask, edge_index), edge_attr = _check_arguments(arguments, needs), arguments.edge_attr
-    pos, edges = attribute(x, "pos", arguments.pos), attribute(x, "edge_index", edge_index)
-    follows_edges = mask is None and neighborhood is None and edges is not None
-    pattern: Pattern
-    is_searched = mask is None and is_local(neighborhood)
-    if is_searched and neighborhood is not None:
-        tokens.clouds.check(may_wait=True)
-        pattern = neighborhood.prepare(tokens, pos)
-    elif follows_edges:
-        pattern = _as_graph(edges, tokens)
-    else:
-        pattern = read_mask(mask_name, mask, tokens.clouds, tokens.clouds, heads, stacked_heads=mask_name != "mask")
-        if tokens.clouds.is_single and not pattern.query_clouds.is_single:  # A prepared pattern knows the clouds.
-            tokens = replace(tokens, clouds=pattern.query_clouds)
-    context = Context(tokens, pattern, pos, is_searched)
-    _add_edge_values(context, arguments)
-    if not has_conv and edge_dim is None:
-        return context
-
-    attended = pattern if isinstance(pattern, Graph) else None
-    given = None if edges is None else attended if follows_edges else _as_graph(edges, tokens)
-    # `owner` is the graph that `edge_attr` came with.
-    owner = mask if edge_attr is not None and edge_index is None and isinstance(mask, Graph) else given
-    if edge_index is None or edge_index is attribute(x, "edge_index"):
-        edge_attr = attribute(x, "edge_attr", edge_attr)
-    if edge_dim is not None:
-        context.edge_attr = _attention_features(edge_attr, owner, attended, edge_dim)
-    if has_conv:
-        context.conv_graph = given or attended
-        if context.conv_graph is None:
-            raise ValueError("`conv` needs a graph: pass `edge_index`, or use a KNN or Radius neighborhood")
-        if conv_takes_edge_attr and edge_attr is not None:
-            context.conv_edge_attr = _features_of(context.conv_graph, edge_attr, owner)
-    return context
+def prepared_clouds(mask: Mask, edge_index: Mask = None) -> Clouds | None:
+    """The queries' clouds, if either argument is a prepared pattern."""
+    pattern = edge_index if mask is None else mask
+    return pattern.query_clouds if isinstance(pattern, Pattern) else None
 
 
-def read_cross_context(
-    sources: Tokens, targets: Tokens, pos: Pair[Tensor | None], arguments: Arguments, needs: Needs
+def read_context(
+    queries: Tokens,
+    given: Arguments,
+    num_heads: int,
+    neighborhood: Neighborhood | None = None,
+    edge_dim: int | None = None,
+    *,
+    sources: tuple[Tokens, Tensor | None] | None = None,
+    mask_name: str = "mask",
 ) -> Context:
-    """A prepared pattern decides; otherwise the neighbourhood, the mask or the whole cloud."""
-    mask, edge_index = _check_arguments(arguments, needs)
-    if mask is None and edge_index is not None:
-        _check_ids_given(sources, targets)
-    elif not isinstance(mask, Pattern):
-        sources, targets = match_clouds(sources, targets)
-    is_searched = mask is None and is_local(needs.neighborhood)
-    if is_searched and needs.neighborhood is not None:
-        pattern = needs.neighborhood.prepare_between(sources, targets, *pos)
-    else:
-        pattern = read_mask("mask", edge_index if mask is None else mask, targets.clouds, sources.clouds, needs.heads)
-    if sources.clouds.is_single and targets.clouds.is_single:  # A prepared pattern knows the clouds.
-        sources, targets = replace(sources, clouds=pattern.key_clouds), replace(targets, clouds=pattern.query_clouds)
-    context = Context(targets, pattern, pos[1], is_searched, sources=sources, source_pos=pos[0])
-    _add_edge_values(context, arguments)
-    if needs.edge_dim is not None:
-        graph = pattern if isinstance(pattern, Graph) else None
-        context.edge_attr = _attention_features(arguments.edge_attr, graph, graph, needs.edge_dim)
-    return context
+    """A prepared pattern decides; otherwise the neighbourhood, the mask or the whole cloud.
 
-
-def _check_ids_given(sources: Tokens, targets: Tokens) -> None:
-    """A graph needs no count of the clouds, which would break a compiled graph. Still, one side may lack its ids."""
-    if sources.clouds.is_single != targets.clouds.is_single:
-        match_clouds(sources, targets)
-
-
-def _check_arguments(arguments: Arguments, needs: Needs) -> tuple[Mask, Mask]:
-    """`sort_masks`, once the arguments are known to suit the layer and each other."""
-    mask_name, neighborhood = needs.mask_name, needs.neighborhood
-    mask, edge_index = sort_masks(arguments.mask, arguments.edge_index, mask_name)
-    if edge_index is not None and not needs.has_conv and (mask is not None or neighborhood is not None):
+    Cross-attention has `sources`, with their coordinates. The DETR layers' masks have other names, and their three
+    axes mean `(B * h, T, S)`.
+    """
+    keys, key_pos = sources or (queries, given.pos)
+    mask, edge_index = given.sorted_masks(mask_name)
+    if edge_index is not None and (mask is not None or neighborhood is not None):
         rival = f"`{mask_name}`" if mask is not None else f"the neighborhood {neighborhood}"
         raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` to use the graph; drop one")
-    if is_dense_mask(mask) and is_local(neighborhood):
+    is_searched = neighborhood is not None and not isinstance(mask, Pattern) and is_local(neighborhood)
+    if is_searched and mask is not None:
         raise ValueError(f"a float or bool `{mask_name}` cannot be combined with the neighborhood {neighborhood}")
-    if arguments.edge_attr is not None and needs.edge_dim is None and not needs.conv_takes_edge_attr:
-        raise ValueError("got `edge_attr`, but neither `edge_dim` nor a `conv` that takes it is set")
-    return mask, edge_index
+
+    # A graph needs no count of the clouds, which would break a compiled graph. Still, one side may lack its ids.
+    if sources and not isinstance(mask, Pattern):
+        if edge_index is None:
+            keys, queries = match_clouds(keys, queries)
+        elif keys.clouds.is_single != queries.clouds.is_single:
+            match_clouds(keys, queries)
+
+    pattern: Pattern
+    if is_searched and neighborhood is not None and sources:
+        pattern = neighborhood.prepare_between(keys, queries, key_pos, given.pos)
+    elif is_searched and neighborhood is not None:
+        pattern = search(neighborhood, queries, given.pos)
+    elif edge_index is not None:
+        pattern = shared(read_graph, edge_index, queries.clouds, keys.clouds)
+    else:
+        pattern = shared(read_mask, mask_name, mask, queries.clouds, keys.clouds, num_heads, mask_name != "mask")
+
+    if edge_dim is not None or given.edge_attr is not None:
+        given = given._replace(edge_attr=_read_edge_attr(given.edge_attr, pattern, edge_dim))
+    if given.bias is not None or given.edge_shift is not None:
+        _check_edge_values(given, None if is_searched else pattern)
+    return Context(queries, keys, pattern, given, key_pos, is_searched)
 
 
-def _add_edge_values(context: Context, arguments: Arguments) -> None:
-    if arguments.bias is None and arguments.edge_shift is None:
-        return
-    if context.is_searched or not isinstance(context.pattern, Graph):
-        raise ValueError(
-            "`bias` and `edge_shift` have a row for each edge, so attention must follow a graph that you pass, "
-            "and not a neighborhood or whole clouds"
-        )
-    context.bias, context.edge_shift = arguments.bias, arguments.edge_shift
+def search(neighborhood: Neighborhood, tokens: Tokens, pos: Tensor | None) -> Pattern:
+    """The pattern of a neighbourhood among one set of points."""
+    tokens.clouds.check(may_wait=True)
+    return shared(_prepare, tokens, pos, neighborhood._key, neighborhood)
 
 
-def _as_graph(edge_index: object, tokens: Tokens) -> Graph:
-    if getattr(edge_index, "is_cpu", True):  # On an accelerator, the ids are checked in the same wait as the edges.
-        tokens.clouds.check(may_wait=True)
-    return graph_between(edge_index, tokens.clouds, tokens.clouds)
+def _prepare(tokens: Tokens, pos: Tensor | None, key: str, neighborhood: Neighborhood) -> Pattern:
+    """The `key` tells apart neighbourhoods whose inherited `==` overlooks a setting."""
+    return neighborhood.prepare(tokens, pos)
 
 
-def sort_masks(mask: Mask, edge_index: Mask, mask_name: str) -> tuple[Mask, Mask]:
-    """Either argument may hold a graph. Afterwards a raw one is the second, and any other mask the first."""
-    raw_mask = isinstance(mask, Tensor) and not is_dense_mask(mask)
-    if (raw_mask and edge_index is not None) or (isinstance(edge_index, Pattern) and mask is not None):
-        raise ValueError(f"got two masks at once, `{mask_name}` and `edge_index`; pass one")
-    if raw_mask:
-        read_edge_index(mask_name, mask)
-        return None, mask
-    return (edge_index, None) if isinstance(edge_index, Pattern) else (mask, edge_index)
+def read_graph(edge_index: object, queries: Clouds, keys: Clouds) -> Graph:
+    """The checked graph of a raw `edge_index`."""
+    if getattr(edge_index, "is_cpu", True):  # On a GPU, the ids are checked in the same host sync as the edges.
+        queries.check(may_wait=True)
+        keys.check(may_wait=True)
+    return graph_between(edge_index, queries, keys)
 
 
-def _features_of(graph: Graph, edge_attr: Tensor, owner: Graph | None) -> Tensor:
-    """`edge_attr`, once it is known to describe the edges of `graph`."""
-    mismatch = "`edge_attr` only goes with the `edge_index` it came with, which is not the graph in use here"
-    if owner is None or owner.num_edges != graph.num_edges:
-        raise ValueError(mismatch)
-    if owner is not graph:
-        require((owner.edge_index == graph.edge_index).all(), mismatch)
+def check_edge_rows(edge_attr: Tensor, graph: Graph) -> Tensor:
+    """Return `edge_attr`, which must have a row for each edge of `graph`."""
     if not isinstance(edge_attr, Tensor) or edge_attr.dim() == 0 or edge_attr.shape[0] != graph.num_edges:
         raise ValueError(f"`edge_attr` must have a row for each of {graph.num_edges} edges, got {describe(edge_attr)}")
     check_device("edge_attr", edge_attr, graph.query_clouds.device)
     return edge_attr
 
 
-def _attention_features(edge_attr: Tensor | None, owner: Graph | None, graph: Graph | None, edge_dim: int) -> Tensor:
-    if graph is None or edge_attr is None:
+def _read_edge_attr(edge_attr: Tensor | None, graph: Pattern, edge_dim: int | None) -> Tensor:
+    if edge_dim is None:
+        raise ValueError("got `edge_attr`, but neither `edge_dim` nor a `conv` that takes it is set")
+    if not isinstance(graph, Graph) or edge_attr is None:
         raise ValueError("`edge_dim` is set, so attention needs an `edge_index` and the `edge_attr` that came with it")
-    edge_attr = check_float_tensor("edge_attr", _features_of(graph, edge_attr, owner))
+    edge_attr = check_float_tensor("edge_attr", check_edge_rows(edge_attr, graph))
     columns = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
     if columns.dim() != 2 or columns.shape[1] != edge_dim:
         raise ValueError(f"`edge_attr` must have shape (E, edge_dim = {edge_dim}), got {tuple(edge_attr.shape)}")
     return columns
+
+
+def _check_edge_values(given: Arguments, graph: Pattern | None) -> None:
+    if not isinstance(graph, Graph):
+        raise ValueError(
+            "`bias` and `edge_shift` have a row for each edge, so attention must follow a graph that you pass, "
+            "and not a neighborhood or whole clouds"
+        )
+    if given.edge_shift is not None:
+        read_edge_shift(given.edge_shift, graph, given.pos.shape[-1] if isinstance(given.pos, Tensor) else None)

@@ -4,18 +4,18 @@ from typing import TypeAlias
 
 from torch import Tensor, nn
 
+from pointgraph.inputs import sharing
 from pointgraph.inputs.pairs import Pair, both, padding_pair
 from pointgraph.inputs.tokens import Input, Points, Tokens, attribute, read_tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Heads
 from pointgraph.layers.branches import Branches
 from pointgraph.layers.calls import call_layer
-from pointgraph.layers.context import Arguments, Context, Needs, read_cross_context, sort_masks
-from pointgraph.layers.norms import row_norm
+from pointgraph.layers.context import Arguments, Context, read_context
+from pointgraph.layers.norms import apply_norm
 from pointgraph.layers.positions import Encoding
-from pointgraph.layers.resolvers import Options, Spec, inner_module, make_norm
+from pointgraph.layers.resolvers import Options, Spec, make_norm
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.ops.projection import NO_RESIDUAL, Residual
 from pointgraph.patterns import Neighborhood, Pattern
 from pointgraph.patterns.masks import Mask
 from pointgraph.runtime.checks import check_count, check_probability
@@ -90,28 +90,28 @@ class CrossAttention(Heads):
         Returns:
             The new targets in the form that they came in, or `(targets, weights)`.
         """
+        given, need_weights = Arguments(mask, edge_index, edge_attr, None, bias, edge_shift), return_attention_weights
         source, target = sides = _sides(x)
-        tokens = _read_tokens(sides, (self.source_dim, self.dim), batch, key_padding_mask, self.proj)
-        arguments = Arguments(mask, edge_index, edge_attr, None, bias, edge_shift)
-        needs = Needs(self.num_heads, self.neighborhood, self.edge_dim)
-        context = read_cross_context(*tokens, _positions(sides, pos), arguments, needs)
-        rows = context.keys.rows(source), context.tokens.rows(target)
-        out, weights = self.attend(rows, context, return_attention_weights)
-        restored = context.tokens.restore(out, target)
-        return (restored, weights) if return_attention_weights else restored
+        sources, targets = _read_tokens(sides, (self.source_dim, self.dim), batch, key_padding_mask, given, self.proj)
+        context = self._read_context(sides, (sources, targets), pos, given)
+        source_rows, rows = sources.rows(source), targets.rows(target)
 
-    def attend(
-        self,
-        rows: Pair[Tensor],
-        context: Context,
-        need_weights: bool,
-        norms: Pair[fusion.Part | None] = (None, None),
-        residual: Residual = NO_RESIDUAL,
-    ) -> tuple[Tensor, Weights | None]:
-        """`residual.add(attention(norms(rows)))`. A block passes its own parts, to have them fused."""
-        key, value = fusion.project(rows[0], self.kv, norm=norms[0], pieces=2)
-        (query,) = fusion.project(rows[1], self.q, norm=norms[1])
-        return self._mix(query, key, value, context, need_weights, residual)
+        parts = fusion.Parts(self.q), fusion.Parts(self.kv), fusion.Parts(self.proj, dropout=self.proj_drop)
+        if plan := fusion.plan_for(rows, *parts, skipped=(self.attn_drop, self.pos_encoding)):
+            modes, (q, kv, proj) = plan
+            inputs = (rows, targets, q, 1), (source_rows, sources, kv, 2)
+            rows, weights = fusion.attention_branch(self, inputs, proj, context, modes, need_weights)
+        else:
+            key, value = self.kv(source_rows).chunk(2, dim=1)
+            rows, weights = self._attend_plainly(self.q(rows), key, value, context, need_weights)
+            rows = self.proj_drop(self.proj(rows))
+        return (targets.restore(rows, target), weights) if need_weights else targets.restore(rows, target)
+
+    def _read_context(self, x: Pair[Points], tokens: Pair[Tokens], pos: Sides, given: Arguments) -> Context:
+        source_pos, target_pos = both("pos", pos)
+        sources = tokens[0], attribute(x[0], "pos", source_pos)
+        given = given._replace(pos=attribute(x[1], "pos", target_pos))
+        return read_context(tokens[1], given, self.num_heads, self.neighborhood, self.edge_dim, sources=sources)
 
 
 class CrossAttentionBlock(Branches):
@@ -170,8 +170,7 @@ class CrossAttentionBlock(Branches):
             qk_norm=qk_norm,
         )
         self.norm2 = make_norm(norm, dim, norm_kwargs)
-        self._add_mlp(mlp_ratio, gated, dropout, act, act_kwargs)
-        self._add_scales(layer_scale)
+        self._add_mlp(mlp_ratio, gated, dropout, act, act_kwargs, layer_scale)
 
     def forward(
         self,
@@ -188,46 +187,29 @@ class CrossAttentionBlock(Branches):
         return_attention_weights: bool = False,
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the block. The arguments and the result are those of `CrossAttention`."""
-        attn, scale, is_stock = self.attn, self.ls1, fusion.is_stock(self.attn, CrossAttention)
+        given, need_weights = Arguments(mask, edge_index, edge_attr, None, bias, edge_shift), return_attention_weights
         source, target = sides = _sides(x)
-        like = attn.proj if is_stock else None
-        tokens = _read_tokens(sides, (self.source_dim, self.dim), batch, key_padding_mask, like)
-        arguments = Arguments(mask, edge_index, edge_attr, None, bias, edge_shift)
-        if is_stock:
-            needs = Needs(attn.num_heads, attn.neighborhood, attn.edge_dim)
-            context = read_cross_context(*tokens, _positions(sides, pos), arguments, needs)
-        else:  # An attention that is called reads its own pattern. The block needs only the clouds.
-            given = sort_masks(mask, edge_index, "mask")[0]
-            prepared = Arguments(given if isinstance(given, Pattern) else None)
-            context = read_cross_context(*tokens, (None, None), prepared, Needs(1))
-        sources, targets = context.keys, context.tokens
-        rows = sources.rows(source), targets.rows(target)
+        attn = self.attn if type(self.attn) is CrossAttention else None
+        channels, like = (self.source_dim, self.dim), None if attn is None else attn.proj
+        sources, targets = tokens = _read_tokens(sides, channels, batch, key_padding_mask, given, like)
+        source_rows, rows = sources.rows(source), targets.rows(target)
 
-        # target += attn(norm_source(source), norm1(target))
-        norms = row_norm(self.norm_source, sources), row_norm(self.norm1, targets)
-        residual = self._residual(rows[1], targets)
-        fused = residual if is_stock and scale is None else NO_RESIDUAL
-        if is_stock:
-            out, weights = attn.attend(rows, context, return_attention_weights, norms, fused)
+        parts = () if attn is None else (fusion.Parts(attn.q, self.norm1), fusion.Parts(attn.kv, self.norm_source))
+        if attn is not None and (plan := self._plan(rows, attn, *parts)):
+            (modes, (q, kv, proj, mlp)), context = plan, attn._read_context(sides, tokens, pos, given)
+            inputs, kept = ((rows, targets, q, 1), (source_rows, sources, kv, 2)), self._kept_clouds(targets)
+            rows, weights = fusion.attention_branch(attn, inputs, proj, context, modes, need_weights, rows, kept)
+            rows = fusion.mlp_branch(rows, targets, mlp, modes, rows, self._kept_clouds(targets))
         else:
-            normed = sources.restore(norms[0](rows[0]), source), targets.restore(norms[1](rows[1]), target)
-            keywords = {**arguments._asdict(), "batch": batch, "pos": pos, "key_padding_mask": key_padding_mask}
-            called, weights = call_layer(attn, normed, keywords, return_attention_weights)
-            out = targets.rows(called)
-        if fused is not residual:
-            out = residual.add(out if scale is None else scale(out))
-
-        restored = targets.restore(self._feed_forward(out, self.norm2, targets), target)
-        return (restored, weights) if return_attention_weights else restored
-
-    @property
-    def neighborhood(self) -> Neighborhood | None:
-        """The attention's neighbourhood."""
-        return (inner_module(self.attn, CrossAttention) or self.attn).neighborhood
-
-    @neighborhood.setter
-    def neighborhood(self, neighborhood: Neighborhood | None) -> None:
-        (inner_module(self.attn, CrossAttention) or self.attn).neighborhood = neighborhood
+            normed = (
+                sources.restore(apply_norm(self.norm_source, source_rows, sources), source),
+                targets.restore(apply_norm(self.norm1, rows, targets), target),
+            )
+            keywords = {**given._asdict(), "batch": batch, "pos": pos, "key_padding_mask": key_padding_mask}
+            attended, weights = call_layer(self.attn, normed, keywords, sharing.current(), need_weights)
+            rows = rows + self._drop_path(targets.rows(attended), targets, self.ls1)
+            rows = rows + self._drop_path(self.mlp(apply_norm(self.norm2, rows, targets)), targets, self.ls2)
+        return (targets.restore(rows, target), weights) if need_weights else targets.restore(rows, target)
 
 
 def _sides(x: tuple[Points, Input]) -> tuple[Points, Input]:
@@ -235,17 +217,16 @@ def _sides(x: tuple[Points, Input]) -> tuple[Points, Input]:
 
 
 def _read_tokens(
-    x: Pair[Points], channels: Pair[int], batch: Sides, padding: Sides, like: nn.Module | None
+    x: Pair[Points], channels: Pair[int], batch: Sides, padding: Sides, given: Arguments, like: nn.Module | None
 ) -> Pair[Tokens]:
     batches, paddings = both("batch", batch), padding_pair(padding)
+    pattern = given.edge_index if given.mask is None else given.mask
+    clouds = (pattern.key_clouds, pattern.query_clouds) if isinstance(pattern, Pattern) else (None, None)
 
     def read(side: int) -> Tokens:
         names = f"x[{side}]", f"batch[{side}]", "key_padding_mask"
-        return read_tokens(x[side], channels[side], batches[side], paddings[side], names=names, like=like)
+        return read_tokens(
+            x[side], channels[side], batches[side], paddings[side], names=names, like=like, prepared=clouds[side]
+        )
 
     return read(0), read(1)
-
-
-def _positions(x: Pair[Points], pos: Sides) -> Pair[Tensor | None]:
-    source_pos, target_pos = both("pos", pos)
-    return attribute(x[0], "pos", source_pos), attribute(x[1], "pos", target_pos)

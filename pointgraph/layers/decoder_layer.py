@@ -2,15 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Input, Points, Tokens, read_tokens
 from pointgraph.layers.calls import Call
-from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context
-from pointgraph.layers.detr_layer import DetrLayer
+from pointgraph.layers.context import Arguments, Context, read_context
+from pointgraph.layers.detr_layer import DetrLayer, with_pos
+from pointgraph.layers.multihead import MultiheadAttention
 from pointgraph.layers.resolvers import Options, Spec, make_activation
 from pointgraph.ops.attention.multihead import Weights
+from pointgraph.ops.attention.request import check_cutoff
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.masks import Mask, read_mask
 from pointgraph.runtime.checks import require
@@ -33,6 +36,10 @@ class TransformerDecoderLayer(DetrLayer):
         >>> layer(torch.randn(5, 2, 32), torch.randn(100, 32), memory_batch=torch.arange(100) % 2).shape
         torch.Size([5, 2, 32])
     """
+
+    multihead_attn: MultiheadAttention
+    norm3: nn.Module
+    dropout3: nn.Module
 
     def __init__(
         self,
@@ -69,7 +76,6 @@ class TransformerDecoderLayer(DetrLayer):
         memory_batch: Tensor | None = None,
         batch_size: int | None = None,
         return_attention_weights: bool = False,
-        _cache: Cache | None = None,
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the layer.
 
@@ -86,7 +92,6 @@ class TransformerDecoderLayer(DetrLayer):
             memory_batch: Cloud ids of `(N, C)` memory.
             batch_size: Number of clouds, if the last ones are empty.
             return_attention_weights: Also return cross-attention's weights, before dropout.
-            _cache: Only stacks pass it.
 
         Returns:
             The new queries in the form of `tgt`, or `(queries, weights)`.
@@ -105,32 +110,52 @@ class TransformerDecoderLayer(DetrLayer):
                 like=self.linear1,
             )
 
-        def read() -> tuple[Context, Context]:
-            queries = read_side("tgt", tgt, tgt_batch, tgt_key_padding_mask)
-            keys = read_side("memory", memory, memory_batch, memory_key_padding_mask)
-            _check_same_count(queries.clouds, keys.clouds, batch_size, may_wait=not isinstance(memory_mask, Pattern))
-            own = read_context(tgt, queries, Arguments(tgt_mask), Needs(self.num_heads, mask_name="tgt_mask"))
-            return own, Context(
-                keys, read_mask("memory_mask", memory_mask, queries.clouds, keys.clouds, self.num_heads, True)
-            )
+        queries = read_side("tgt", tgt, tgt_batch, tgt_key_padding_mask)
+        keys = read_side("memory", memory, memory_batch, memory_key_padding_mask)
+        given = Arguments(tgt_mask) if isinstance(tgt, Tensor) else Arguments(tgt_mask).with_attributes(tgt, None, None)
+        cross = shared(_read_memory_mask, queries, keys, memory_mask, batch_size, self.num_heads)
+        own = read_context(queries, given, self.num_heads, mask_name="tgt_mask")
+        x, query_pos = queries.rows(tgt), queries.embedding("query_pos", query_pos, self.embed_dim)
+        value, need_weights = keys.rows(memory), return_attention_weights
+        key = with_pos(value, keys.embedding("pos", pos, self.embed_dim))
 
-        own, cross = (_cache or Cache()).get((self.num_heads, self.batch_first), read)
-        query_pos = own.tokens.embedding("query_pos", query_pos, self.embed_dim)
-        pos, value = cross.tokens.embedding("pos", pos, self.embed_dim), cross.tokens.rows(memory)
-        key = value if pos is None else value + pos.to(value.dtype)
-        x, _ = self._attention_block(1, own.tokens.rows(tgt), query_pos, own, pos_in_value=self.pos_in_value)
-        keys_and_values = key, key if self.pos_in_value else value
-        x, weights = self._attention_block(
-            2, x, query_pos, cross, need_weights=return_attention_weights, memory=keys_and_values
-        )
-        out = own.tokens.restore(self._feed_forward_block(3, x), tgt)
-        return (out, weights) if return_attention_weights else out
+        def own_inputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            query = with_pos(x, query_pos)
+            return query, query, query if self.pos_in_value else x
+
+        def cross_inputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return with_pos(x, query_pos), key, key if self.pos_in_value else value
+
+        first, second = self.self_attn, self.multihead_attn
+        if plan := self._plan(x, [(first, self.dropout1), (second, self.dropout2)], self.norm3, self.dropout3):
+            modes, (own_proj, proj, mlp) = plan
+            x, _ = self._fused_attention(x, self.norm1, first, own_inputs, own_proj, own, modes, False)
+            x, weights = self._fused_attention(x, self.norm2, second, cross_inputs, proj, cross, modes, need_weights)
+            x = self._fused_feed_forward(x, self.norm3, mlp, modes)
+        elif self.norm_first:
+            x = x + self.dropout1(first(*own_inputs(self.norm1(x)), own, False)[0])
+            attended, weights = second(*cross_inputs(self.norm2(x)), cross, need_weights)
+            x = x + self.dropout2(attended)
+            x = x + self.dropout3(self._feed_forward(self.norm3(x)))
+        else:
+            x = self.norm1(x + self.dropout1(first(*own_inputs(x), own, False)[0]))
+            attended, weights = second(*cross_inputs(x), cross, need_weights)
+            x = self.norm2(x + self.dropout2(attended))
+            x = self.norm3(x + self.dropout3(self._feed_forward(x)))
+        return (queries.restore(x, tgt), weights) if need_weights else queries.restore(x, tgt)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, pos_in_value={self.pos_in_value}"
+
+
+def _read_memory_mask(queries: Tokens, keys: Tokens, mask: Mask, batch_size: int | None, num_heads: int) -> Context:
+    _check_same_count(queries.clouds, keys.clouds, batch_size, may_wait=not isinstance(mask, Pattern))
+    pattern = read_mask("memory_mask", mask, queries.clouds, keys.clouds, num_heads, stacked_heads=True)
+    check_cutoff(pattern)
+    return Context(queries, keys, pattern, Arguments())
 
 
 def _check_same_count(queries: Clouds, keys: Clouds, batch_size: int | None, may_wait: bool) -> None:

@@ -1,21 +1,36 @@
 """What the DETR encoder and decoder layers share."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
+from pointgraph.kernels.operands import Linears
 from pointgraph.layers import fusion
 from pointgraph.layers.context import Context
 from pointgraph.layers.multihead import MultiheadAttention
-from pointgraph.layers.position_terms import fading
-from pointgraph.layers.resolvers import make_dropout, reset
+from pointgraph.layers.resolvers import Part, make_dropout, reset
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.ops.projection import Residual
 from pointgraph.runtime.checks import check_count
+from pointgraph.runtime.modes import Modes
+
+AttentionInputs = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+"""Gives an attention's query, key and value for a sub-block's input."""
+
+
+def with_pos(x: Tensor, pos: Tensor | None) -> Tensor:
+    """`x` plus a positional embedding, if there is one."""
+    return x if pos is None else x + pos.to(x.dtype)
 
 
 class DetrLayer(nn.Module):
     """Residual attention and feed-forward sub-blocks, with the parameter names of `torch.nn`'s layers."""
 
-    activation: fusion.Part
+    self_attn: MultiheadAttention
+    activation: Part
+    norm1: nn.Module
+    norm2: nn.Module
+    dropout1: nn.Module
+    dropout2: nn.Module
 
     def __init__(self, embed_dim: int, num_heads: int, norm_first: bool, batch_first: bool) -> None:
         super().__init__()
@@ -37,38 +52,41 @@ class DetrLayer(nn.Module):
         """Initialise the layer afresh."""
         reset(*self.children())
 
-    def _attention_block(
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+    def _plan(
+        self, x: Tensor, attentions: list[tuple[MultiheadAttention, Part]], norm: Part, dropout: Part
+    ) -> fusion.Plan | None:
+        """The chains of each attention's output with its dropout, and of the feed-forward with these."""
+        parts, skipped = [], []
+        for attention, own_dropout in attentions:
+            if type(attention) is not MultiheadAttention:
+                return None
+            parts.append(fusion.Parts(attention.out_proj, None, own_dropout))
+            skipped.append(attention)
+        first_norm = norm if self.norm_first else None
+        mlp = fusion.Parts(self.linear1, first_norm, dropout, None, self.activation, self.dropout, self.linear2)
+        return fusion.plan_for(x, *parts, mlp, skipped=skipped)
+
+    def _fused_attention(
         self,
-        number: int,
         x: Tensor,
-        query_pos: Tensor | None,
+        norm: Part,
+        attention: MultiheadAttention,
+        inputs_of: AttentionInputs,
+        output: fusion.Chain,
         context: Context,
-        *,
-        need_weights: bool = False,
-        pos_in_value: bool = False,
-        memory: tuple[Tensor, Tensor] | None = None,
+        modes: Modes,
+        need_weights: bool,
     ) -> tuple[Tensor, Weights | None]:
-        """Self-attention, or with the `memory`'s keys and values cross-attention, as sub-block `number`."""
-        norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-        attention = getattr(self, "self_attn" if memory is None else "multihead_attn")
-        normed = norm(x) if self.norm_first else x
-        query = normed if query_pos is None else normed + query_pos.to(normed.dtype)
-        key, value = memory or (query, query if pos_in_value else normed)
-        arguments = query, key, value, context.pattern, context.tokens.key_bias, need_weights
-        bias, fade = context.bias, fading(context, x.dtype) if memory is None else None
-        per_edge = () if bias is None and fade is None else (bias, fade)
-        if fusion.is_stock(attention, MultiheadAttention):
-            out, weights = attention.mix(*arguments, *per_edge)
-            (x,) = fusion.project(out, attention.out_proj, dropout=dropout, residual=Residual(x))
-        else:
-            out, weights = attention(*arguments, *per_edge)
-            x = x + dropout(out)
+        projections = attention.in_projections(*inputs_of(norm(x) if self.norm_first else x))
+        inputs = [(rows, None, fusion.Chain(Linears(weight, bias)), count) for rows, weight, bias, count in projections]
+        x, weights = fusion.attention_branch(attention, inputs, output, context, modes, need_weights, x)
         return x if self.norm_first else norm(x), weights
 
-    def _feed_forward_block(self, number: int, x: Tensor) -> Tensor:
-        norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-        mlp = self.linear1, self.activation, self.dropout, self.linear2, dropout
-        x = fusion.feed_forward(x, mlp, norm=norm if self.norm_first else None, residual=Residual(x))
+    def _fused_feed_forward(self, x: Tensor, norm: Part, mlp: fusion.Chain, modes: Modes) -> Tensor:
+        x = fusion.mlp_branch(x, None, mlp, modes, x)
         return x if self.norm_first else norm(x)
 
     def extra_repr(self) -> str:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from pointgraph.inputs.tokens import Input, read_tokens
 from pointgraph.layers.calls import Call
-from pointgraph.layers.context import Arguments, Cache, Context, Needs, read_context
-from pointgraph.layers.detr_layer import DetrLayer
+from pointgraph.layers.context import Arguments, prepared_clouds, read_context
+from pointgraph.layers.detr_layer import DetrLayer, with_pos
 from pointgraph.layers.resolvers import Options, Spec, make_activation
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Neighborhood
@@ -72,7 +72,6 @@ class TransformerEncoderLayer(DetrLayer):
         bias: Tensor | None = None,
         edge_shift: Tensor | None = None,
         return_attention_weights: bool = False,
-        _cache: Cache | None = None,
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the layer.
 
@@ -86,32 +85,43 @@ class TransformerEncoderLayer(DetrLayer):
             bias: As in `Attention`.
             edge_shift: As in `Attention`. Only a graph's `cutoff` reads it.
             return_attention_weights: Also return each head's weights, before dropout.
-            _cache: Only stacks pass it.
 
         Returns:
             The new tokens in the form of `src`, or `(tokens, weights)`.
         """
-        needs = Needs(self.num_heads, self.neighborhood, mask_name="src_mask")
+        tokens = read_tokens(
+            src,
+            self.embed_dim,
+            batch,
+            src_key_padding_mask,
+            batch_first=self.batch_first,
+            names=("src", "batch", "src_key_padding_mask"),
+            like=self.linear1,
+            prepared=prepared_clouds(src_mask, edge_index),
+        )
+        given = Arguments(src_mask, edge_index, bias=bias, edge_shift=edge_shift)
+        given = given if isinstance(src, Tensor) else given.with_attributes(src, self.neighborhood, None)
+        context = read_context(tokens, given, self.num_heads, self.neighborhood, mask_name="src_mask")
+        x, pos, need_weights = tokens.rows(src), tokens.embedding("pos", pos, self.embed_dim), return_attention_weights
 
-        def read() -> Context:
-            names = "src", "batch", "src_key_padding_mask"
-            tokens = read_tokens(
-                src,
-                self.embed_dim,
-                batch,
-                src_key_padding_mask,
-                batch_first=self.batch_first,
-                names=names,
-                like=self.linear1,
-            )
-            return read_context(src, tokens, Arguments(src_mask, edge_index, bias=bias, edge_shift=edge_shift), needs)
+        def inputs_of(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            query = with_pos(x, pos)
+            return query, query, x
 
-        context = (_cache or Cache()).get((needs, self.batch_first), read)
-        tokens = context.tokens
-        pos = tokens.embedding("pos", pos, self.embed_dim)
-        x, weights = self._attention_block(1, tokens.rows(src), pos, context, need_weights=return_attention_weights)
-        out = tokens.restore(self._feed_forward_block(2, x), src)
-        return (out, weights) if return_attention_weights else out
+        attn = self.self_attn
+        if plan := self._plan(x, [(attn, self.dropout1)], self.norm2, self.dropout2):
+            modes, (proj, mlp) = plan
+            x, weights = self._fused_attention(x, self.norm1, attn, inputs_of, proj, context, modes, need_weights)
+            x = self._fused_feed_forward(x, self.norm2, mlp, modes)
+        elif self.norm_first:
+            attended, weights = attn(*inputs_of(self.norm1(x)), context, need_weights)
+            x = x + self.dropout1(attended)
+            x = x + self.dropout2(self._feed_forward(self.norm2(x)))
+        else:
+            attended, weights = attn(*inputs_of(x), context, need_weights)
+            x = self.norm1(x + self.dropout1(attended))
+            x = self.norm2(x + self.dropout2(self._feed_forward(x)))
+        return (tokens.restore(x, src), weights) if need_weights else tokens.restore(x, src)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]

@@ -2,14 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from pointgraph.layers import fusion
+from pointgraph import kernels
+from pointgraph.layers.context import Context
+from pointgraph.layers.position_terms import fading
 from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import Weights, multi_head_attention
-from pointgraph.ops.positions import Fade
-from pointgraph.ops.projection import Affine
-from pointgraph.patterns import Pattern
 from pointgraph.runtime.checks import check_probability, head_size
+from pointgraph.runtime.modes import Modes
 
 
 class MultiheadAttention(nn.Module):
@@ -33,60 +34,48 @@ class MultiheadAttention(nn.Module):
             nn.init.zeros_(self.out_proj.bias)
 
     def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        pattern: Pattern,
-        key_bias: Tensor | None,
-        need_weights: bool,
-        bias: Tensor | None = None,
-        fade: Fade | None = None,
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, need_weights: bool
     ) -> tuple[Tensor, Weights | None]:
-        """`key_bias` is the key padding mask, as what it adds to the logits."""
-        out, weights = self.mix(query, key, value, pattern, key_bias, need_weights, bias, fade)
-        return fusion.project(out, self.out_proj)[0], weights
+        query, key, value = (
+            piece
+            for x, weight, bias, pieces in self.in_projections(query, key, value)
+            for piece in F.linear(x, weight, bias).chunk(pieces, dim=1)
+        )
+        out, weights = self.attend(query, key, value, context, kernels.read_modes(query), need_weights)
+        return self.out_proj(out), weights
 
-    def mix(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        pattern: Pattern,
-        key_bias: Tensor | None,
-        need_weights: bool,
-        bias: Tensor | None = None,
-        fade: Fade | None = None,
+    def in_projections(
+        self, query: Tensor, key: Tensor, value: Tensor
+    ) -> list[tuple[Tensor, Tensor, Tensor | None, int]]:
+        """One matmul for each run of inputs that are the same tensor: its input, weight, bias and number of results."""
+        weight, bias = self.in_proj_weight, self.in_proj_bias
+        if query is key and key is value:
+            return [(query, weight, bias, 3)]
+        runs = [(query, 2), (value, 1)] if query is key else [(query, 1), (key, 2)]
+        runs = runs if query is key or key is value else [(query, 1), (key, 1), (value, 1)]
+        sizes = [count * self.embed_dim for _, count in runs]
+        parts = zip(runs, weight.split(sizes), [None] * len(runs) if bias is None else bias.split(sizes), strict=True)
+        return [(x, weight, bias, count) for (x, count), weight, bias in parts]
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, modes: Modes, need_weights: bool
     ) -> tuple[Tensor, Weights | None]:
-        """`forward` without the output projection, which a layer can fuse with its residual."""
-        query, key, value = self._project(query, key, value)
-        dropout = self.dropout if self.training else 0.0
+        """Attention on projected rows."""
+        cutoff = context.pattern.cutoff
         return multi_head_attention(
             query,
             key,
             value,
-            pattern,
+            context.pattern,
+            modes,
             heads=self.num_heads,
             scale=self.scale,
-            dropout=dropout,
-            bias=bias,
-            key_bias=key_bias,
-            fade=fade,
+            dropout=self.dropout if self.training else 0.0,
+            bias=context.given.bias,
+            key_bias=context.keys.key_bias,
+            fade=None if cutoff is None else fading(context, cutoff, query.dtype),
             need_weights=need_weights,
         )
-
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """One product for each run of inputs that are the same tensor."""
-        if query is key and key is value:
-            return fusion.project(query, Affine(self.in_proj_weight, self.in_proj_bias), pieces=3)
-        runs = [(query, 2), (value, 1)] if query is key else [(query, 1), (key, 2)]
-        runs = runs if query is key or key is value else [(query, 1), (key, 1), (value, 1)]
-        sizes = [count * self.embed_dim for _, count in runs]
-        biases = [None] * len(runs) if self.in_proj_bias is None else self.in_proj_bias.split(sizes)
-        parts = zip(runs, self.in_proj_weight.split(sizes), biases, strict=True)
-        return [
-            out for (x, count), weight, bias in parts for out in fusion.project(x, Affine(weight, bias), pieces=count)
-        ]
 
     def extra_repr(self) -> str:
         return f"{self.embed_dim}, num_heads={self.num_heads}, dropout={self.dropout}"

@@ -8,16 +8,14 @@ from torch_geometric.nn import MLP
 
 from pointgraph.geometry import fps, knn, radius
 from pointgraph.geometry.segments import reduce_segments, sorted_layout
-from pointgraph.inputs.tokens import Points
+from pointgraph.inputs.tokens import KnowsCloudCount, Points
 from pointgraph.layers import fusion
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.resolvers import reset
 from pointgraph.runtime.checks import check_count, check_finite, check_length
 
 
-class Patches(NamedTuple):
-    """One token for each patch, ordered by cloud. Layers take it as input, like a `Data` object."""
-
+class _Patches(NamedTuple):
     x: Tensor
     """`(P, dim)` tokens."""
     pos: Tensor
@@ -26,6 +24,10 @@ class Patches(NamedTuple):
     """`(P,)` cloud ids."""
     members: Tensor
     """`(2, E)` pairs: the patch in row 0, one of its input points in row 1."""
+
+
+class Patches(KnowsCloudCount, _Patches):
+    """One token for each patch, ordered by cloud. Layers take it as input, like a `Data` object."""
 
 
 class PatchEmbedding(nn.Module):
@@ -79,10 +81,8 @@ class PatchEmbedding(nn.Module):
         offsets = (pos.index_select(0, point) - centre_pos.index_select(0, patch)) / (self.r or 1)
         inputs = torch.cat([offsets, x.index_select(0, point)], dim=1).to(next(self.mlp.parameters(), offsets).dtype)
         count = centres.shape[0]
-        tokens = reduce_segments(
-            fusion.feed_forward(inputs, self.mlp), patch, count, "max", sorted_layout(patch, count)
-        )
-        return Patches(tokens, centre_pos, centre_batch, members)
+        tokens = reduce_segments(fusion.call(self.mlp, inputs), patch, count, "max", sorted_layout(patch, count))
+        return Patches(tokens, centre_pos, centre_batch, members).with_count(clouds.stated_count)
 
     def extra_repr(self) -> str:
         return f"num_patches={self.num_patches}, patch_size={self.patch_size}, r={self.r}"

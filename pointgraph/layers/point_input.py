@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch
 
 from pointgraph.geometry.points import as_points
 from pointgraph.inputs.clouds import Clouds
-from pointgraph.inputs.tokens import Points, attribute, has_attributes, read_tokens
+from pointgraph.inputs.tokens import Points, attribute, cloud_count, has_attributes, read_tokens
 
 
 def read_point_input(
@@ -25,7 +24,7 @@ def read_point_input(
         raise ValueError("coordinates are needed: pass `pos`, or a Data object that has it")
     pos = as_points("pos", pos)
     if channels == 0 and (x is None or has_attributes(x)):
-        batch_size = x.num_graphs if batch is None and isinstance(x, Batch) else batch_size
+        batch_size = cloud_count(x) if batch is None and batch_size is None else batch_size
         x, batch = torch.empty(pos.shape[0], 0, device=pos.device), attribute(x, "batch", batch)
     tokens = read_tokens(x, channels, batch, batch_size=batch_size, like=like if channels else None)
     if x is None or tokens.dense_shape is not None:

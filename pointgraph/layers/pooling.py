@@ -6,14 +6,12 @@ from torch import Tensor, nn
 
 from pointgraph.geometry.segments import check_reduction
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
-from pointgraph.inputs.tokens import Points
+from pointgraph.inputs.tokens import KnowsCloudCount, Points
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.runtime.checks import check_length
 
 
-class Pooled(NamedTuple):
-    """One point for each occupied voxel, ordered by cloud. Layers take it as input, like a `Data` object."""
-
+class _Pooled(NamedTuple):
     x: Tensor
     """`(V, C)` features."""
     pos: Tensor
@@ -22,6 +20,10 @@ class Pooled(NamedTuple):
     """`(V,)` cloud ids."""
     inverse: Tensor
     """`(N,)` the voxel of each input point."""
+
+
+class Pooled(KnowsCloudCount, _Pooled):
+    """One point for each occupied voxel, ordered by cloud. Layers take it as input, like a `Data` object."""
 
     def unpool(self, x: Tensor) -> Tensor:
         """The inverse of pooling: give each input point its voxel's row of `(V, C)` `x`."""
@@ -58,7 +60,7 @@ class VoxelPool(nn.Module):
         x, pos, clouds = read_point_input(x, pos, batch)
         voxels = voxelize(pos, self.voxel_size, None if clouds.is_single else clouds.batch, self.origin)
         features = voxels.reduce(x, self.reduce)
-        return Pooled(features, voxels.centroids(pos), voxels.batch, voxels.index)
+        return Pooled(features, voxels.centroids(pos), voxels.batch, voxels.index).with_count(clouds.stated_count)
 
     def extra_repr(self) -> str:
         return f"{self.voxel_size}, reduce={self.reduce!r}" + ("" if self.origin is None else f", origin={self.origin}")

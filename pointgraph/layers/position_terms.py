@@ -1,96 +1,72 @@
-"""What a layer's attention takes from the points' coordinates."""
-
-from collections.abc import Callable
+"""What a layer's attention takes from the points' coordinates. The layers of a stack share what no weight enters."""
 
 import torch
 from torch import Tensor, nn
 
-from pointgraph.geometry.points import as_points, check_points
+from pointgraph.geometry.points import as_points
 from pointgraph.inputs.pairs import Pair
+from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Tokens
-from pointgraph.layers.context import Cache, Context, Read
-from pointgraph.layers.fusion import is_stock
+from pointgraph.layers.context import Context
 from pointgraph.layers.positions import (
     DistanceEncoding,
-    GraphEncoding,
     RelativeEncoding,
     RotaryEncoding,
     edge_ends,
     read_coordinates,
+    rotary_table,
 )
-from pointgraph.layers.resolvers import inner_module
 from pointgraph.ops.attention.multihead import EdgeTerms
-from pointgraph.ops.positions import Fade, fade, rotate
-from pointgraph.patterns import Graph
-from pointgraph.runtime.modes import is_traced
+from pointgraph.ops.positions import Fade, distance_features, fade, offset_features, rotate
+from pointgraph.runtime.checks import check_finite
+from pointgraph.runtime.modes import Modes
 
 
-def is_rotary(module: nn.Module) -> bool:
-    """Whether a layer's `pos_encoding` is, or wraps, a rotary encoding. Any other is called like a relative one."""
-    return inner_module(module, RotaryEncoding) is not None
-
-
-def rotate_heads(module: nn.Module, context: Context, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+def rotate_heads(module: nn.Module, context: Context, modes: Modes, query: Tensor, key: Tensor) -> Pair[Tensor]:
     """Apply a rotary encoding within a layer."""
-    if context.edge_shift is not None:
+    if context.given.edge_shift is not None:
         raise ValueError("rotary positions belong to points, so they cannot take `edge_shift`; use 'relative'")
-    if not is_stock(module, RotaryEncoding):
-        return module(query, key, _as_given(context))
-    settings = "rotary", module.length_scale, module.span, query.shape[1:], query.dtype
-    tables = _shared(context, settings, lambda: module.tables(*_coordinates(context)[::-1], query))
-    return rotate(query, tables[0]), rotate(key, tables[1])
+    key_pos, query_pos = _coordinates(context)
+    if not modes.may_fuse or type(module) is not RotaryEncoding:
+        return module(query, key, query_pos if context.keys is context.queries else (key_pos, query_pos))
+    settings = module.length_scale, module.span, query.shape[1], query.shape[2], query.dtype
+    table = shared(rotary_table, query_pos, *settings)
+    key_table = table if key_pos is query_pos else rotary_table(key_pos, *settings)
+    return rotate(query, table, modes), rotate(key, key_table, modes)
 
 
-def encoded_edges(module: nn.Module, context: Context, dtype: torch.dtype) -> EdgeTerms:
+def encoded_edges(module: nn.Module, context: Context, modes: Modes, dtype: torch.dtype) -> EdgeTerms:
     """Apply a graph's encoding within a layer."""
-    is_fixed = is_stock(module, RelativeEncoding) or is_stock(module, DistanceEncoding)
-    if not is_fixed or not isinstance(module, GraphEncoding):
-        shift = {} if context.edge_shift is None else {"edge_shift": context.edge_shift}
-        return EdgeTerms(*module(_as_given(context), context.pattern, dtype, **shift))
-    features = _shared(
-        context,
-        (module.shared_as(), dtype),
-        lambda: module.features(edge_ends(context.pattern, _coordinates(context), context.edge_shift), dtype),
-    )
+    (key_pos, query_pos), graph, shift = _coordinates(context), context.pattern, context.given.edge_shift
+    ends = shared(edge_ends, graph, key_pos, query_pos, shift)
+    if modes.may_fuse and type(module) is RelativeEncoding:
+        features = shared(offset_features, ends, module.pos_dim, module.length_scale, dtype, modes)
+    elif modes.may_fuse and type(module) is DistanceEncoding:
+        features = shared(distance_features, ends, module.key_weight.shape[1], module.length_scale, dtype)
+    else:
+        pos = query_pos if context.keys is context.queries else (key_pos, query_pos)
+        return EdgeTerms(*module(pos, graph, dtype, **{} if shift is None else {"edge_shift": shift}))
     return EdgeTerms(features, module.key_weight, module.value_weight)
 
 
-def fading(context: Context, dtype: torch.dtype) -> Fade | None:
-    """How the pattern's edges fade, if it has a cutoff."""
-    graph = context.pattern
-    if not isinstance(graph, Graph) or (cutoff := graph.cutoff) is None:
-        return None
-
-    def work_out() -> Fade:
-        ends = edge_ends(graph, _coordinates(context, "a smooth cutoff"), context.edge_shift)
-        return fade(ends, cutoff, context.keys.padding, dtype)
-
-    return _shared(context, ("fade", dtype), work_out)
+def fading(context: Context, cutoff: float, dtype: torch.dtype) -> Fade:
+    """How the edges of a graph with a cutoff fade."""
+    ends = shared(edge_ends, context.pattern, *_coordinates(context, "a smooth cutoff"), context.given.edge_shift)
+    return shared(fade, ends, cutoff, context.keys.padding, dtype)
 
 
 def _coordinates(context: Context, user: str = "`pos_encoding`") -> Pair[Tensor]:
-    def read(tokens: Tokens, given: Tensor | None) -> Tensor:
-        if given is None:
-            raise ValueError(f"{user} needs coordinates: pass `pos`, or a Data object that has it")
-        pos = tokens.coordinates(given)
-        is_checked = context.is_searched or context.trusts_pos
-        return as_points("pos", pos) if is_checked else check_points("pos", pos, may_wait=False)
-
-    targets = read(context.tokens, context.pos)
-    if context.sources is None:
-        return targets, targets
-    return read_coordinates((read(context.sources, context.source_pos), targets))
+    """The keys' and the queries' coordinates."""
+    if context.given.pos is None or context.key_pos is None:
+        raise ValueError(f"{user} needs coordinates: pass `pos`, or a Data object that has it")
+    pos = shared(_read_pos, context.queries, context.given.pos, context.is_searched)
+    if context.keys is context.queries:
+        return pos, pos
+    return read_coordinates((_read_pos(context.keys, context.key_pos, context.is_searched), pos))
 
 
-def _as_given(context: Context) -> Tensor | Pair[Tensor]:
-    points = _coordinates(context)
-    return points[1] if context.sources is None else points
-
-
-def _shared(context: Context, settings: object, work_out: Callable[[], Read]) -> Read:
-    """Once for all the layers of a stack, unless autograd records it: a checkpoint must then repeat it."""
-    given = context.pos, context.source_pos, context.edge_shift
-    if any(isinstance(each, Tensor) and each.requires_grad for each in given) or is_traced():
-        return work_out()
-    context.encodings = context.encodings or Cache()
-    return context.encodings.get(settings, work_out)
+def _read_pos(tokens: Tokens, pos: Tensor, is_checked: bool) -> Tensor:
+    pos = as_points("pos", tokens.coordinates(pos))
+    if not is_checked:
+        check_finite("pos", pos, may_wait=False)
+    return pos

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from pointgraph.geometry.points import as_points
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.pairs import Pair, both
-from pointgraph.kernels.operands import precise_dtype
-from pointgraph.layers.fusion import run_network
+from pointgraph.kernels import read_modes
+from pointgraph.layers import fusion
 from pointgraph.layers.resolvers import reset
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.positions import EdgeEnds, distance_features, offset_features, read_edge_shift, rotate, turns
@@ -51,23 +51,22 @@ class RotaryEncoding(nn.Module):
                     f"`query` and `key` must have shape ({points.shape[0]}, heads, an even size), a row for each of "
                     f"`pos`, got {tuple(query.shape)} and {tuple(key.shape)}"
                 )
-        query_table, key_table = self.tables(query_pos, key_pos, query)
-        return rotate(query, query_table), rotate(key.to(query.dtype), key_table)
-
-    def tables(self, query_pos: Tensor, key_pos: Tensor, like: Tensor) -> Pair[Tensor]:
-        """The cosines and sines for heads `like` these, at the queries and at the keys."""
-        table = self._table(query_pos, like)
-        return table, table if key_pos is query_pos else self._table(key_pos, like)
-
-    def _table(self, pos: Tensor, like: Tensor) -> Tensor:
-        (_, heads, size), dims = like.shape, pos.shape[1]
-        pairs = size // 2 * (heads if size // 2 < dims else 1)  # Tiny heads share the axes out between them.
-        last_level = max((pairs - 1) // dims, 1)
-        rates = [1 / (self.length_scale * self.span ** (pair // dims / last_level)) for pair in range(pairs)]
-        return turns(pos, rates, precise_dtype(like)).reshape(pos.shape[0], 2 * pairs // size, size)
+        settings, modes = (self.length_scale, self.span, query.shape[1], query.shape[2], query.dtype), read_modes(query)
+        table = rotary_table(query_pos, *settings)
+        key_table = table if key_pos is query_pos else rotary_table(key_pos, *settings)
+        return rotate(query, table, modes), rotate(key.to(query.dtype), key_table, modes)
 
     def extra_repr(self) -> str:
         return f"length_scale={self.length_scale}, span={self.span}"
+
+
+def rotary_table(pos: Tensor, length_scale: float, span: float, heads: int, size: int, dtype: torch.dtype) -> Tensor:
+    """The cosines and sines at `pos`, for heads of this size and type."""
+    dims = pos.shape[1]
+    pairs = size // 2 * (heads if size // 2 < dims else 1)  # Tiny heads share the axes out between them.
+    last_level = max((pairs - 1) // dims, 1)
+    rates = [1 / (length_scale * span ** (pair // dims / last_level)) for pair in range(pairs)]
+    return turns(pos, rates, torch.promote_types(dtype, torch.float32)).reshape(pos.shape[0], 2 * pairs // size, size)
 
 
 class GraphEncoding(nn.Module, ABC):
@@ -93,16 +92,14 @@ class GraphEncoding(nn.Module, ABC):
         """The `(E, F)` features of a graph or `edge_index`, then the matrices for keys and for values."""
         points = read_coordinates(pos)
         sources, targets = (Clouds(None, side.shape[0], points[0].device) for side in points)
-        ends = edge_ends(read_mask("graph", graph, targets, sources, 1), points, edge_shift)
+        ends = edge_ends(read_mask("graph", graph, targets, sources, 1), *points, edge_shift)
+        if edge_shift is not None:
+            read_edge_shift(edge_shift, ends.graph, points[0].shape[1])
         return EdgeTerms(self.features(ends, dtype or self.key_weight.dtype), self.key_weight, self.value_weight)
 
     @abstractmethod
     def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
         """`(E, F)`."""
-
-    def shared_as(self) -> object:
-        """The settings that decide the features, if no weight does: layers with the same ones then share them."""
-        return None
 
 
 class RelativeEncoding(GraphEncoding):
@@ -129,12 +126,7 @@ class RelativeEncoding(GraphEncoding):
         self.reset_parameters()
 
     def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
-        if (columns := ends.source_pos.shape[1]) > self.pos_dim:
-            raise ValueError(f"`pos` has {columns} columns; use RelativeEncoding(dim, pos_dim={columns})")
-        return offset_features(ends, self.pos_dim, self.length_scale, dtype)
-
-    def shared_as(self) -> object:
-        return "relative", self.length_scale, self.pos_dim
+        return offset_features(ends, self.pos_dim, self.length_scale, dtype, read_modes(ends.source_pos))
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, pos_dim={self.pos_dim}"
@@ -163,9 +155,6 @@ class DistanceEncoding(GraphEncoding):
 
     def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
         return distance_features(ends, self.key_weight.shape[1], self.length_scale, dtype)
-
-    def shared_as(self) -> object:
-        return "distance", self.length_scale, self.key_weight.shape[1]
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, features={self.key_weight.shape[1]}"
@@ -204,7 +193,7 @@ class EdgeEncoding(GraphEncoding):
         reset(self.network)
 
     def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
-        out = run_network(ends.offsets(self.key_weight.dtype).to(self.key_weight.dtype), self.network)
+        out = fusion.call(self.network, ends.offsets(self.key_weight.dtype).to(self.key_weight.dtype))
         shape = ends.graph.num_edges, self.key_weight.shape[1]
         if not isinstance(out, Tensor) or out.shape != shape:
             raise ValueError(f"`network` must return (edges, features) = {shape}, got {describe(out)}")
@@ -231,11 +220,11 @@ def read_coordinates(pos: Tensor | Pair[Tensor]) -> Pair[Tensor]:
     return sources, targets
 
 
-def edge_ends(graph: object, points: Pair[Tensor], edge_shift: Tensor | None) -> EdgeEnds:
-    """The edges of `graph` between the sources' and the targets' `points`."""
+def edge_ends(graph: object, source_pos: Tensor, target_pos: Tensor, edge_shift: Tensor | None) -> EdgeEnds:
+    """The edges of `graph` between the sources' and the targets' coordinates."""
     if not isinstance(graph, Graph):
         raise ValueError("this `pos_encoding` needs a graph, KNN or Radius; use 'rope' for clouds and windows")
-    return EdgeEnds(graph, *points, read_edge_shift(edge_shift, graph, points[0].shape[1]))
+    return EdgeEnds(graph, source_pos, target_pos, edge_shift)
 
 
 def named_encoding(name: str, dim: int, edge_length: float = 1.0, reach: float = 1.0) -> Encoding:

@@ -5,17 +5,20 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
+from torch.nn.utils import parametrize
 from torch_geometric.nn import norm as pyg_norms
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.resolver import normalize_string
 
-from pointgraph.layers.fusion import Kind, Part
 from pointgraph.runtime.checks import check_probability, describe
 
+Part = Callable[[Tensor], Tensor]
+Kind = TypeVar("Kind", bound=nn.Module)
 Spec = str | Callable[..., object] | None
 """A name that PyG knows, a class, an instance, a function, or `None` for none."""
 
@@ -67,14 +70,32 @@ def make_norm(norm: Spec, dim: int, options: Options) -> Part:
     return _build("norm", _NORMS[name], (dim,), {**defaults, **(options or {})})
 
 
+@torch.no_grad()
 def reset(*parts: object) -> None:
     """Initialise afresh whatever among `parts` holds parameters."""
-    for part in parts:
-        # An inherited method, such as `MessagePassing`'s, does not know the modules that a subclass adds.
-        if isinstance(part, nn.Module) and "reset_parameters" not in vars(type(part)):
-            reset(*part.children())
-        if method := getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None):
-            method()
+    with parametrize.cached():  # A parametrized weight then keeps what is drawn into it.
+        for part in parts:
+            # An inherited method, such as `MessagePassing`'s, does not know the modules that a subclass adds.
+            if isinstance(part, nn.Module) and "reset_parameters" not in vars(type(part)):
+                reset(*part.children())
+            if method := getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None):
+                method()
+            for module in part.modules() if isinstance(part, nn.Module) else ():
+                _store_derived_weights(module)
+
+
+def _store_derived_weights(module: nn.Module) -> None:
+    """Write weights that were just drawn back into the parameters that they are derived from."""
+    for name, steps in getattr(module, "parametrizations", {}).items():
+        drawn = getattr(module, name).clone()
+        if all(hasattr(step, "right_inverse") for step in steps):
+            setattr(module, name, drawn)
+        elif steps.is_tensor and steps.original.shape == drawn.shape:
+            steps.original.copy_(drawn)
+    for name, drawn in vars(module).items():  # Pruning and the hook-based norms keep the weight as a plain attribute.
+        for source in f"{name}_orig", f"{name}_v":
+            if isinstance(drawn, Tensor) and (parameter := module._parameters.get(source)) is not None:
+                parameter.copy_(drawn)
 
 
 def behind_wrappers(module: nn.Module) -> nn.Module:

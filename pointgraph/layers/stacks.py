@@ -3,41 +3,34 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar, Unpack
+from typing import TYPE_CHECKING, NoReturn, TypeVar, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from pointgraph.inputs import sharing
 from pointgraph.inputs.tokens import Input, Points, features, read_tokens
 from pointgraph.layers.block import TransformerBlock
 from pointgraph.layers.calls import Call, DecoderKeywords, call_layer
-from pointgraph.layers.context import Cache
+from pointgraph.layers.context import prepared_clouds
 from pointgraph.layers.decoder_layer import TransformerDecoderLayer
 from pointgraph.layers.encoder_layer import TransformerEncoderLayer
-from pointgraph.layers.fusion import is_stock
-from pointgraph.layers.norms import row_norm
+from pointgraph.layers.norms import apply_norm
 from pointgraph.layers.resolvers import Spec, make_norm, reset
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.patterns import Pattern, Window
+from pointgraph.patterns import Window
 from pointgraph.patterns.masks import Mask
+from pointgraph.patterns.neighborhoods import check_neighborhood
 from pointgraph.runtime.checks import check_count, describe
 
 Layer = TypeVar("Layer", TransformerEncoderLayer, TransformerDecoderLayer)
-
-
-def with_cache(layer: nn.Module, keywords: Mapping[str, object], cache: Cache) -> Mapping[str, object]:
-    """The keywords for one of several layers on the same points. Stock layers share what they work out from them."""
-    if any(is_stock(layer, kind) for kind in (TransformerBlock, TransformerEncoderLayer, TransformerDecoderLayer)):
-        return {**keywords, "_cache": cache}
-    cache.entries.clear()  # The user's code may move or drop points.
-    return keywords
 
 
 def alternate_shifts(layers: Iterable[nn.Module]) -> None:
     """Flip every second layer's `Window`, so that information crosses the cuts."""
     for layer in list(layers)[1::2]:
         if isinstance(window := layer.neighborhood, Window):
-            layer.neighborhood = replace(window, shift=not window.shift)
+            layer.neighborhood = check_neighborhood(replace(window, shift=not window.shift))
 
 
 def _from_torch(template: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer, kind: type[Layer]) -> Layer:
@@ -61,6 +54,30 @@ def _from_torch(template: nn.TransformerEncoderLayer | nn.TransformerDecoderLaye
     return layer.to(weight.device, weight.dtype)
 
 
+def _refuse_change(*_: object, **__: object) -> NoReturn:
+    raise TypeError("a stack's layers can only be replaced one by one, as in `stack.layers[0] = layer`")
+
+
+class _Layers(list[nn.Module]):
+    """A stack's layers. Assigning to an item replaces that layer, and any other change would be lost."""
+
+    def __init__(self, layers: list[nn.Module], stack: nn.Module) -> None:
+        super().__init__(layers)
+        self._stack = stack
+
+    def __setitem__(self, index: int, layer: nn.Module) -> None:  # type: ignore[override]
+        if not isinstance(index, int):
+            _refuse_change()
+        self._stack.add_module(str(range(len(self))[index]), layer)
+        super().__setitem__(index, layer)
+
+    def __reduce__(self) -> tuple[type, tuple[list[nn.Module]]]:
+        return list, (self[:],)
+
+    append = extend = insert = pop = remove = clear = reverse = sort = _refuse_change
+    __delitem__ = __iadd__ = __imul__ = _refuse_change
+
+
 class Stack(nn.Module):
     """Fresh layers with a template's settings, registered as `"0"`, `"1"`, ..., and a final `norm`."""
 
@@ -79,7 +96,13 @@ class Stack(nn.Module):
     @property
     def layers(self) -> list[nn.Module]:
         """The layers, in order."""
-        return [getattr(self, str(index)) for index in range(self.num_layers)]
+        layers = [getattr(self, str(index)) for index in range(self.num_layers)]
+        return layers if torch.compiler.is_compiling() else _Layers(layers, self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "layers":
+            _refuse_change()
+        super().__setattr__(name, value)  # type: ignore[arg-type]
 
     def reset_parameters(self) -> None:
         """Initialise every layer, and the norm, afresh."""
@@ -89,18 +112,16 @@ class Stack(nn.Module):
         self, x: Input, keywords: Mapping[str, object], need_weights: bool
     ) -> Iterator[tuple[Input, Weights | None]]:
         """Each layer's result, in turn."""
-        cache = Cache()
+        prepared = sharing.current()
         for layer in self.layers:
-            x, weights = call_layer(layer, x, with_cache(layer, keywords, cache), need_weights)
+            x, weights = call_layer(layer, x, keywords, prepared, need_weights)
             yield x, weights
 
-    def _normed(self, x: Input, batch: Tensor | None, padding: Tensor | None, mask: object) -> Input:
+    def _normed(self, x: Input, batch: Tensor | None, padding: Tensor | None, mask: Mask) -> Input:
         if self.norm is None:
             return x
-        tokens = read_tokens(x, None, batch, padding, batch_first=self._batch_first)
-        if tokens.clouds.is_single and isinstance(mask, Pattern):
-            tokens = replace(tokens, clouds=mask.query_clouds)
-        return tokens.restore(row_norm(self.norm, tokens)(tokens.rows(x)), x)
+        tokens = read_tokens(x, None, batch, padding, batch_first=self._batch_first, prepared=prepared_clouds(mask))
+        return tokens.restore(apply_norm(self.norm, tokens.rows(x), tokens), x)
 
     def extra_repr(self) -> str:
         norm = "None" if self.norm is None else type(self.norm).__name__
@@ -117,7 +138,7 @@ class TransformerEncoder(Stack):
         norm: A final norm: a module, used as given, or a name or class.
 
     Attributes:
-        layers: The layers, as a list.
+        layers: The layers, as a list. Assigning to an item replaces that layer.
 
     Example:
         >>> from pointgraph import KNN
@@ -188,7 +209,7 @@ class TransformerDecoder(Stack):
             for `Data` queries.
 
     Attributes:
-        layers: The layers, as a list.
+        layers: The layers, as a list. Assigning to an item replaces that layer.
 
     Example:
         >>> decoder = TransformerDecoder(TransformerDecoderLayer(32, 4, 64, 0.0), 3, return_intermediate=True)

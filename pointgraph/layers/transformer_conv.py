@@ -13,10 +13,11 @@ from torch_geometric.utils import is_sparse, is_torch_sparse_tensor
 
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.tokens import read_tokens
+from pointgraph.kernels import read_modes
 from pointgraph.layers import fusion
+from pointgraph.layers.attention import edge_terms
 from pointgraph.ops.attention.multihead import multi_head_attention
 from pointgraph.ops.attention.request import check_cutoff
-from pointgraph.ops.projection import Residual
 from pointgraph.patterns import Graph
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.masks import read_mask
@@ -82,15 +83,16 @@ class FusedTransformerConv(pyg.TransformerConv):
             edge_index = edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
         graph = self._read_graph(edge_index, _read_nodes(source, self.lin_key), _read_nodes(target, self.lin_query))
-        (query,), (key,) = fusion.project(target, self.lin_query), fusion.project(source, self.lin_key)
-        (value,), edges = fusion.project(source, self.lin_value), None
+        query, key = fusion.call(self.lin_query, target), fusion.call(self.lin_key, source)
+        value, edges = fusion.call(self.lin_value, source), None
         if self.lin_edge is not None:
-            edges = fusion.edge_terms(self.lin_edge, self._read_features(edge_attr, graph).to(query.dtype))
+            edges = edge_terms(self.lin_edge, self._read_features(edge_attr, graph).to(query.dtype))
         out, weights = multi_head_attention(
             query,
             key,
             value,
             graph,
+            read_modes(query),
             heads=self.heads,
             scale=self.out_channels**-0.5,
             dropout=self.dropout if self.training else 0.0,
@@ -108,9 +110,8 @@ class FusedTransformerConv(pyg.TransformerConv):
             _is_pygs(self.__dict__[step]) for step in _STEPS if step in self.__dict__
         )
         is_observed = self.explain or any(len(getattr(self, hooks)) for hooks in _HOOKS)
-        return (
-            adds_raw_features or is_observed or not is_pygs or not fusion.is_unchanged(self.aggr_module, SumAggregation)
-        )
+        is_sum = type(self.aggr_module) is SumAggregation and fusion.are_stock([self.aggr_module])
+        return adds_raw_features or is_observed or not is_pygs or not is_sum
 
     def _read_graph(self, edge_index: Tensor | Graph, sources: Clouds, targets: Clouds) -> Graph:
         if self.flow == "target_to_source":
@@ -136,7 +137,7 @@ class FusedTransformerConv(pyg.TransformerConv):
         if not self.root_weight:
             return out
         if self.lin_beta is None:
-            return fusion.project(x, self.lin_skip, residual=Residual(out))[0]
-        (root,) = fusion.project(x, self.lin_skip)
+            return fusion.call(self.lin_skip, x, residual=out)
+        root = fusion.call(self.lin_skip, x)
         gate = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
         return torch.lerp(out, root, gate)

@@ -7,22 +7,21 @@ from typing import Unpack, cast
 from torch import Tensor, nn
 
 from pointgraph.geometry.voxels import Origin
-from pointgraph.inputs.tokens import Points
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.layers import fusion
-from pointgraph.layers.pooling import Pooled
-from pointgraph.layers.resolvers import reset
+from pointgraph.layers.resolvers import inner_module
+from pointgraph.models.backbone import Backbone
 from pointgraph.models.encoder import PointEncoder
-from pointgraph.models.hierarchy import Hierarchy
-from pointgraph.models.stage import BlockOptions, Stage, add_patterns, per_stage
-from pointgraph.ops.projection import Residual
+from pointgraph.models.hierarchy import Hierarchy, Level
+from pointgraph.models.stage import BlockOptions, NeighborhoodStage, add_patterns, per_stage
 from pointgraph.patterns import KNN, Neighborhood
 from pointgraph.runtime.checks import check_count
 
 
-class PointUNet(nn.Module):
+class PointUNet(Backbone):
     """A `PointEncoder`, then stages back up with skip connections, and one output for each input point.
 
-    Arguments not listed are those of `PointEncoder`.
+    Arguments not listed are those of `PointEncoder`. `features` gives the way up, and `encoder.features` the way down.
 
     Args:
         in_channels: Channels of `x`, or 0 to use coordinates alone.
@@ -74,11 +73,16 @@ class PointUNet(nn.Module):
             origin=origin,
             **options,
         )
-        up_depths = per_stage("decoder_depths", decoder_depths, len(channels) - 1)
-        down = cast(Sequence[Stage], self.encoder.stages)
-        self.stages = nn.ModuleList(
-            Stage(stage.settings, depth, options) for stage, depth in zip(down, up_depths, strict=False)
+        self.in_channels, self.voxel_size, count = self.encoder.in_channels, self.encoder.voxel_size, len(channels)
+        rows = zip(
+            channels,
+            per_stage("decoder_depths", decoder_depths, count - 1),
+            per_stage("head_size", head_size, count),
+            self.encoder.voxel_sizes,
+            per_stage("neighborhoods", neighborhoods, count),
+            strict=False,
         )
+        self.stages = nn.ModuleList(NeighborhoodStage(*row, options, checkpoint) for row in rows)
         self.narrow = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(wide), nn.Linear(wide, narrow)) for narrow, wide in pairwise(channels)
         )
@@ -90,65 +94,43 @@ class PointUNet(nn.Module):
             )
         self.offset_stem = nn.Linear(3, width, bias=False) if offsets else None
 
-    def reset_parameters(self) -> None:
-        """Initialise the model afresh."""
-        reset(*self.children())
-
-    def prepare(self, pos: Points, batch: Tensor | None = None) -> Hierarchy:
-        """Do all the geometry for `(N, D)` points and their `batch`, or for a `Data` or `Batch`. It reads no weight."""
-        return self._for_decoder(self.encoder.prepare(pos, batch))
-
-    def forward(
-        self,
-        x: Points | None,
-        pos: Tensor | None = None,
-        batch: Tensor | None = None,
-        *,
-        hierarchy: Hierarchy | None = None,
-    ) -> Tensor:
-        """Map a `Data` or `Batch`, or `(N, in_channels)` features with `pos` and `batch`, to `(N, out_channels)`.
-
-        A `hierarchy` from `prepare` takes the place of `pos` and `batch`.
-        """
-        embedded, stages = self._run(x, pos, batch, hierarchy)
-        out = embedded + stages[0].unpool(stages[0].x)  # The points' own features tell apart those that share a voxel.
-        return out if self.head is None else fusion.run_sequence(out, self.head)
-
-    def features(
-        self,
-        x: Points | None,
-        pos: Tensor | None = None,
-        batch: Tensor | None = None,
-        *,
-        hierarchy: Hierarchy | None = None,
-    ) -> list[Pooled]:
-        """Every stage's points and features on the way up, finest first. `encoder.features` has the way down."""
-        return self._run(x, pos, batch, hierarchy)[1]
-
-    def _for_decoder(self, hierarchy: Hierarchy) -> Hierarchy:
-        for stage, level in zip(self.stages, hierarchy.levels, strict=False):
-            add_patterns(stage, level)
-        return hierarchy
-
-    def _run(
-        self, x: Points | None, pos: Tensor | None, batch: Tensor | None, given: Hierarchy | None
-    ) -> tuple[Tensor, list[Pooled]]:
-        """The embedded points, and the stages."""
-        x, hierarchy = self.encoder.read(x, pos, batch, given)
-        levels, embedded = (given or self._for_decoder(hierarchy)).levels, self.encoder.embed(x)
-        skips, caches = self.encoder.descend(embedded, hierarchy)
-        stages = [levels[-1].pooled(skips[-1])]
-        for index in reversed(range(len(self.stages))):
-            x = skips[index] + stages[0].unpool(fusion.run_sequence(stages[0].x, self.narrow[index]))
-            stages.insert(0, levels[index].pooled(self.stages[index](x, levels[index], caches[index])))
+    def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
+        embedded, finest, *_ = self._descend_and_ascend(x, hierarchy)
         if self.offset_stem is not None:
-            offsets = self._offsets(hierarchy.pos, stages[0]).to(next(self.offset_stem.parameters()).dtype)
-            (embedded,) = fusion.project(offsets, self.offset_stem, residual=Residual(embedded))
-        return embedded, stages
+            offsets = self._offsets(hierarchy.pos, hierarchy.levels[0]).to(next(self.offset_stem.parameters()).dtype)
+            embedded = fusion.call(self.offset_stem, offsets, residual=embedded)
+        out = embedded + hierarchy.levels[0].unpool(finest)  # Their own features tell apart the points of a voxel.
+        return out if self.head is None else fusion.call(self.head, out)
 
-    def _offsets(self, pos: Tensor, voxels: Pooled) -> Tensor:
+    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+        return self._descend_and_ascend(x, hierarchy)[1:]
+
+    def _descend_and_ascend(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+        """The embedded points, then each stage's features on the way up."""
+        embedded, *stages = self.encoder(x, hierarchy=hierarchy, return_stages=True)
+        for index in reversed(range(len(self.stages))):
+            coarse = hierarchy.levels[index + 1].unpool(fusion.call(self.narrow[index], stages[index + 1]))
+            stages[index] = self.stages[index](stages[index] + coarse, hierarchy.levels[index])
+        return [embedded, *stages]
+
+    def _offsets(self, pos: Tensor, level: Level) -> Tensor:
         """`(N, 3)` from each voxel's centroid, in quarters of its side, which gives about unit variance."""
         if pos.shape[1] > 3:
             raise ValueError(f"`offsets=True` takes up to 3 coordinates, but `pos` has {pos.shape[1]} columns")
-        offsets = (pos - voxels.unpool(voxels.pos)) * (4 / self.encoder.voxel_sizes[0])
+        offsets = (pos - level.unpool(level.pos)) * (4 / self.voxel_size)
         return nn.functional.pad(offsets, (0, 3 - pos.shape[1]))
+
+    def _inner_encoder(self) -> PointEncoder:
+        return cast(PointEncoder, inner_module(self.encoder, PointEncoder))
+
+    def _stem(self) -> nn.Module:
+        return self._inner_encoder().stem
+
+    def _grid(self) -> object:
+        return self._inner_encoder()._grid()
+
+    def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
+        levels = self._inner_encoder()._levels(pos, clouds, cells, is_kept)
+        for stage, level in zip(self.stages, levels, strict=False):
+            add_patterns(stage, level)
+        return levels

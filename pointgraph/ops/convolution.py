@@ -37,14 +37,15 @@ _convolution = Operation("convolve", Convolution, kernels.convolution, _plain, _
 def convolve(x: Tensor, taps: Taps, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`(N, out)` from `(N, in)` features and an `(out, k, k, k, in)` weight. See `VoxelConv`."""
     _check_shapes(x, taps, weight, bias)
-    x, weight = _autocast(x), _autocast(weight)
-    bias = None if bias is None else _autocast(bias)
+    modes = kernels.read_modes(weight)
+    if modes.autocast_dtype is not None:
+        x, weight, bias = _autocast(x), _autocast(weight), None if bias is None else _autocast(bias)
     for name, tensor in ("weight", weight), ("bias", bias):
         if tensor is not None and tensor.dtype != x.dtype:
             raise TypeError(f"`x` is {x.dtype} but `{name}` is {tensor.dtype}; convert one, or use autocast")
     operands = Convolution(x, taps._table, weight.flatten(1, 3), bias, taps.kernel_size)
-    kernel = _convolution.find_kernel(x) if taps._is_trusted else None
-    (out,) = _convolution(operands, kernel if kernel and kernel.serves(operands) else None)
+    kernel = modes.kernels.convolution if modes.kernels and taps._is_trusted else None
+    (out,) = _convolution(operands, kernel if kernel and kernel.serves(operands) else None, modes)
     assert out is not None
     return out
 

@@ -1,5 +1,6 @@
 """The arithmetic of position encodings."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from pointgraph.kernels.operands import Offsets, Results, Rotation, Turns
 from pointgraph.kernels.operation import Operation
 from pointgraph.patterns import Graph
 from pointgraph.runtime.checks import check_device, check_float_tensor, require
+from pointgraph.runtime.modes import Modes
 
 
-class EdgeEnds(NamedTuple):
+@dataclass(eq=False)
+class EdgeEnds:
     """A graph and its points' `(N, D)` coordinates."""
 
     graph: Graph
@@ -40,12 +43,11 @@ class Fade(NamedTuple):
     """`(T, 1)` multiplies each query's result, since a softmax would give its last edge all the weight."""
 
 
-def read_edge_shift(shift: Tensor | None, graph: Graph, dims: int) -> Tensor | None:
-    """Return `shift`, which must be an offset for each edge, or `None`."""
-    if shift is None:
-        return None
+def read_edge_shift(shift: Tensor, graph: Graph, dims: int | None) -> Tensor:
+    """Return `shift`, which must be an offset for each edge, with `dims` columns if those are known."""
     check_device("edge_shift", check_float_tensor("edge_shift", shift), graph.query_clouds.device)
-    if shift.shape != (shape := (graph.num_edges, dims)):
+    if shift.dim() != 2 or shift.shape != (graph.num_edges, shift.shape[1] if dims is None else dims):
+        shape = f"({graph.num_edges}, {dims or 'D'})"
         raise ValueError(f"`edge_shift` must have shape (edges, D) = {shape}, got {tuple(shift.shape)}")
     require(shift.isfinite().all(), "`edge_shift` holds NaN or infinity")
     return shift
@@ -85,30 +87,33 @@ _offsets = Operation("offset_features", Offsets, kernels.offsets, _plain_offsets
 def turns(pos: Tensor, rates: list[float], dtype: torch.dtype) -> Tensor:
     """See `Turns`. The angles are too large for float32."""
     on_host = torch.tensor(rates, dtype=widest_float(pos.device), device="cpu")
-    (out,) = _turns(Turns(pos, on_host.to(pos.device, non_blocking=True), dtype), _turns.find_kernel(pos))
+    modes, operands = kernels.read_modes(pos), Turns(pos, on_host.to(pos.device, non_blocking=True), dtype)
+    (out,) = _turns(operands, getattr(modes.kernels, "turns", None), modes)  # Only GPUs have this kernel.
     assert out is not None
     return out
 
 
-def rotate(x: Tensor, table: Tensor) -> Tensor:
+def rotate(x: Tensor, table: Tensor, modes: Modes) -> Tensor:
     """See `Rotation`."""
-    kernel = _rotation.find_kernel(x)
-    (out,) = _rotation(Rotation(x, table), kernel if kernel and x.dtype in kernel.DTYPES else None)
+    kernel = modes.kernels and modes.kernels.rotation
+    (out,) = _rotation(Rotation(x, table), kernel if kernel and x.dtype in kernel.DTYPES else None, modes)
     assert out is not None
     return out
 
 
-def offset_features(ends: EdgeEnds, dims: int, length_scale: float, dtype: torch.dtype) -> Tensor:
+def offset_features(ends: EdgeEnds, dims: int, length_scale: float, dtype: torch.dtype, modes: Modes) -> Tensor:
     """See `Offsets`. Coordinates are filled up to `dims` with zeros."""
     pos, edges, spare = ends.source_pos, ends.graph._edges, dims - ends.source_pos.shape[1]
+    if spare < 0:
+        raise ValueError(f"`pos` has {pos.shape[1]} columns; use RelativeEncoding(dim, pos_dim={pos.shape[1]})")
     if ends.shift is not None:
         return _lifted(pad(ends.offsets(dtype), (0, spare)) / length_scale).to(dtype)
     if ends.target_pos is not pos:
         pos, edges = torch.cat([pos, ends.target_pos]), torch.stack([edges[0], edges[1] + pos.shape[0]])
     pos = pos.to(torch.promote_types(pos.dtype, torch.promote_types(dtype, torch.float32)))
-    kernel = _offsets.find_kernel(pos)
+    kernel = modes.kernels and modes.kernels.offsets
     operands = Offsets(pad(pos, (0, spare)) if spare else pos, edges, length_scale, dtype)
-    (out,) = _offsets(operands, kernel if kernel and dtype in kernel.DTYPES else None)
+    (out,) = _offsets(operands, kernel if kernel and dtype in kernel.DTYPES else None, modes)
     assert out is not None
     return out
 

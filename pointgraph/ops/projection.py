@@ -1,7 +1,6 @@
 """A linear and an MLP on `(N, C)` rows, each with the norm before it and the dropout and residual after it."""
 
-from types import ModuleType
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,115 +8,68 @@ from torch.nn import functional as F
 
 from pointgraph import kernels
 from pointgraph.kernels.elementwise import ACTIVATIONS, apply, draw_seeds, seeded_dropout
-from pointgraph.kernels.operands import Projection, Results
+from pointgraph.kernels.operands import Linears, Projection, Results
 from pointgraph.kernels.operation import Operation
-from pointgraph.runtime.modes import autocast_dtype, needs_grad
-
-Maybe = Tensor | None
+from pointgraph.runtime.modes import Modes, autocast_dtype, needs_grad
 
 
-class Affine(NamedTuple):
-    """`x @ weight.T + bias`."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-
-
-class Norm(NamedTuple):
-    """Layer norm, or RMS norm unless it `centres`. With no `eps` there is none."""
-
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    eps: float | None = None
-    centres: bool = True
-
-
-class Residual(NamedTuple):
-    """What becomes of a branch: `x + row_scale * dropout(branch)`. Any part may be absent."""
-
-    x: Tensor | None = None
-    row_scale: Tensor | None = None
-    """`(N, 1)` float32, for stochastic depth."""
-    dropout_p: float = 0.0
-
-    def add(self, branch: Tensor, seeds: Tensor | None = None) -> Tensor:
-        """The sum, in plain operations."""
-        branch = _drop(branch, self.dropout_p, seeds)
-        branch = branch if self.row_scale is None else (branch * self.row_scale).to(branch.dtype)
-        return branch if self.x is None else self.x + branch
-
-
-NO_NORM, NO_RESIDUAL = Norm(), Residual()
-
-
-def linear(
-    x: Tensor, affine: Affine, *, norm: Norm = NO_NORM, residual: Residual = NO_RESIDUAL, pieces: int = 1
-) -> list[Tensor]:
-    """`residual.add(affine(norm(x)))`, its columns split into up to 3 `pieces`. Only one piece takes a residual."""
-    shared = _shared_operands(x, affine, norm, residual)
-    return _run(_linear, Projection(*shared, affine.weight.shape[0], pieces, centres=norm.centres))
-
-
-def mlp(
+def project(
     x: Tensor,
-    first: Affine,
-    activation: str,
-    dropout_p: float,
-    second: Affine,
-    *,
-    norm: Norm = NO_NORM,
-    residual: Residual = NO_RESIDUAL,
-) -> Tensor:
-    """`residual.add(second(dropout(activation(first(norm(x))))))`, for one of `ACTIVATIONS`."""
-    trains = needs_grad(x, *first, *second, norm.weight, norm.bias)
-    shared, (weight, bias) = _shared_operands(x, first, norm, residual), second
-    operands = Projection(
-        *shared, weight.shape[0], 1, activation, dropout_p, weight, bias, trains=trains, centres=norm.centres
-    )
-    return _run(_mlp, operands)[0]
+    linears: Linears,
+    modes: Modes,
+    residual: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    pieces: int = 1,
+) -> Sequence[Tensor]:
+    """`residual + row_scale * linears(x)`, its columns split into up to 3 `pieces`. Only one piece takes a residual."""
+    is_mlp, adds_input = linears.out_weight is not None, residual is x
+    width = (linears.weight if linears.out_weight is None else linears.out_weight).shape[0]
+    trains = not is_mlp or needs_grad(x, *linears[:4], linears.out_weight, linears.out_bias)
+    other = None if adds_input else residual
+    operands = Projection(x, *linears, other, adds_input, row_scale, modes.autocast_dtype, width, pieces, trains)
+    kernel = modes.kernels.projection.choose(operands) if modes.kernels and _is_consistent(operands) else None
+    if kernel and (linears.dropout_p or linears.hidden_dropout_p):
+        rows, hidden = x.shape[0], linears.weight.shape[0]
+        operands = operands._replace(
+            seeds=draw_seeds((rows + width,), x) if linears.dropout_p else None,
+            hidden_seeds=draw_seeds((rows + hidden,), x) if linears.hidden_dropout_p else None,
+        )
+    return (_mlp if is_mlp else _linear)(operands, kernel, modes)[1:]  # type: ignore[return-value]
 
 
-def _shared_operands(
-    x: Tensor, affine: Affine, norm: Norm, residual: Residual
-) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, float | None, Maybe, bool, Maybe, float, torch.dtype | None]:
-    added, row_scale, dropout_p = residual
-    return x, *affine, *norm[:3], None if added is x else added, added is x, row_scale, dropout_p, autocast_dtype(x)
-
-
-def _run(operation: Operation[Projection], operands: Projection) -> list[Tensor]:
-    kernel: ModuleType | None = operation.find_kernel(x := operands.x)
-    if kernel is None or not _is_consistent(operands) or not kernel.serves(operands):
-        kernel = None
-    elif operands.dropout_p or operands.hidden_dropout_p:
-        seeds = draw_seeds((x.shape[0] + operands.width,), x) if operands.dropout_p else None
-        hidden_seeds = draw_seeds((x.shape[0] + operands.weight.shape[0],), x) if operands.hidden_dropout_p else None
-        operands = operands._replace(seeds=seeds, hidden_seeds=hidden_seeds)
-    return [piece for piece in operation(operands, kernel)[1:] if piece is not None]
-
-
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.dim() == 2 and tensor.layout is torch.strided
+def add_branch(residual: Tensor | None, branch: Tensor, row_scale: Tensor | None) -> Tensor:
+    """`residual + row_scale * branch`, in plain operations."""
+    branch = branch if row_scale is None else (branch * row_scale).to(branch.dtype)
+    return branch if residual is None else residual + branch
 
 
 def _is_consistent(operands: Projection) -> bool:
     """Kernels trust shapes, types and devices, so whatever does not fit goes to torch, for its errors."""
     x, weight, out_weight = operands.x, operands.weight, operands.out_weight
-    if not _is_matrix(x) or not _is_matrix(weight) or (out_weight is not None and not _is_matrix(out_weight)):
+    if x.dim() != 2 or x.layout is not torch.strided or weight.layout is not torch.strided:
         return False
-    (rows, inputs), hidden, width = x.shape, weight.shape[0], operands.width
-    shapes = (hidden, inputs), (hidden,), (inputs,), (inputs,), (width, hidden), (width,)
-    dtype, device = x.dtype if operands.cast is None else torch.float32, x.device
-    for tensor, shape in zip((*operands[1:5], out_weight, operands.out_bias), shapes, strict=True):
+    if out_weight is not None and out_weight.layout is not torch.strided:
+        return False
+    (rows, inputs), hidden, width, device = x.shape, weight.shape[0], operands.width, x.device
+    dtype = x.dtype if operands.cast is None else torch.float32
+    for tensor, shape in (
+        (weight, (hidden, inputs)),
+        (operands.bias, (hidden,)),
+        (operands.norm_weight, (inputs,)),
+        (operands.norm_bias, (inputs,)),
+        (out_weight, (width, hidden)),
+        (operands.out_bias, (width,)),
+    ):
         if tensor is not None and (tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device):
             return False
-    residual, row_scale = x if operands.adds_input else operands.residual, operands.row_scale
-    if residual is not None and (residual.shape != (rows, width) or residual.device != device):
+    if (residual := x if operands.adds_input else operands.residual) is not None:
+        has_fitting_type = residual.dtype is dtype if operands.cast is None else residual.dtype is not torch.float64
+        if not has_fitting_type or residual.shape != (rows, width) or residual.device != device:
+            return False
+    row_scale = operands.row_scale
+    if row_scale is not None and (row_scale.shape != (rows, 1) or row_scale.dtype is not torch.float32):
         return False
-    return (
-        (row_scale is None or (row_scale.shape == (rows, 1) and row_scale.dtype is torch.float32))
-        and min(inputs, hidden, width) > 0
-        and width % operands.pieces == 0
-    )
+    return inputs > 0 and hidden > 0 and width > 0 and width % operands.pieces == 0
 
 
 def _drop(x: Tensor, p: float, seeds: Tensor | None) -> Tensor:
@@ -144,8 +96,8 @@ def _plain(operands: Projection) -> Results:
     if operands.out_weight is not None:
         out = _drop(apply(ACTIVATIONS[operands.activation][0], out), operands.hidden_dropout_p, operands.hidden_seeds)
         out = _product(out, operands.out_weight, operands.out_bias, operands.cast)
-    residual = Residual(x if operands.adds_input else operands.residual, operands.row_scale, operands.dropout_p)
-    out = residual.add(out, operands.seeds)
+    out = _drop(out, operands.dropout_p, operands.seeds)
+    out = add_branch(x if operands.adds_input else operands.residual, out, operands.row_scale)
     return [None, *([out] if operands.pieces == 1 else out.chunk(operands.pieces, dim=1))]
 
 

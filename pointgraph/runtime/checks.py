@@ -78,18 +78,19 @@ def check_float_tensor(name: str, value: object) -> Tensor:
     """Return `value`, which must be a strided floating-point tensor."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         raise TypeError(f"`{name}` must be a floating-point tensor, got {describe(value)}")
-    _check_strided(name, value)
+    if value.layout != torch.strided or value.is_nested:
+        raise _not_ordinary(name)
     return value
 
 
-def _check_strided(name: str, value: Tensor) -> None:
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"`{name}` must be an ordinary tensor, got a sparse or nested one")
+def _not_ordinary(name: str) -> TypeError:
+    return TypeError(f"`{name}` must be an ordinary tensor, got a sparse or nested one")
 
 
 def check_device(name: str, value: Tensor, device: torch.device) -> None:
     """Refuse a tensor that is not an ordinary one on `device`."""
-    _check_strided(name, value)
+    if value.layout != torch.strided or value.is_nested:
+        raise _not_ordinary(name)
     if value.device != device:
         raise ValueError(f"`{name}` is on {value.device} but the points are on {device}; move them to one device")
 

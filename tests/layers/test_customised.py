@@ -27,7 +27,7 @@ class Wrapper(nn.Module):
 
 def callable_parts(module):
     """The paths of the modules that a forward is meant to call."""
-    skipped = (nn.ModuleList, pyg.aggr.Aggregation, pg.PointEncoder)  # A U-Net calls the parts of its encoder.
+    skipped = nn.ModuleList, pyg.aggr.Aggregation
     return [path for path, part in module.named_modules() if path and not isinstance(part, skipped)]
 
 

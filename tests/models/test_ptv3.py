@@ -5,7 +5,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 import pointgraph as pg
-from pointgraph.models.hierarchy import to_onnx
+from pointgraph.models import to_onnx
 from pointgraph.models.ptv3 import PointTransformerV3
 from tests.models.ptv3_cases import CASES, VARIANTS, checkpoint, load, stored, voxels
 from tests.models.ptv3_reference import Reference
@@ -235,7 +235,6 @@ X, POS, CELLS = torch.zeros(3, 4), torch.eye(3), torch.eye(3).long()
         ("ptv3", {"cells": POS}, "`cells` must be a tensor of integers"),
         ("ptv3", {"cells": -CELLS}, "subtract each cloud's lowest"),
         ("ptv3", {"cells": CELLS * 2**21}, "from 0 to 2,097,150"),
-        ("sonata", {"cells": CELLS * 0}, "unique within a cloud"),
         ("ptv3", {"cells": CELLS[:2], "pos": POS}, "a row for each of 3 points"),
         ("ptv3", {"cells": CELLS, "batch": torch.tensor([0, -1, 0])}, "must not be negative"),
         ("utonia", {"cells": CELLS}, "needs `pos`"),

@@ -9,7 +9,10 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import pointgraph as pg
+from pointgraph.kernels import read_modes
 from pointgraph.kernels.cpu.runtime.jit import Kernel
+from pointgraph.kernels.operands import Linears
+from pointgraph.ops.projection import project
 from tests import cases
 from tests.reference import DIM, close, gradients, ragged, same_with_gradients
 from tests.voxels import occupied
@@ -40,12 +43,10 @@ def use_everything():
     x, pos, batch = ragged([9, 5], shuffle=True)
     pg.fps(pos, batch)
     pg.VoxelConv(DIM, 5)(x.requires_grad_(), *occupied([9, 5])).sum().backward()
-    linear, mlp, affine = (
-        pg.ops.projection.linear,
-        pg.ops.projection.mlp,
-        pg.ops.projection.Affine(torch.randn(DIM, DIM)),
-    )
-    mlp(linear(x.requires_grad_(), affine)[0], affine, "gelu", 0.1, affine).sum().backward()
+    weight, modes = torch.randn(DIM, DIM), read_modes(x)
+    (hidden,) = project(x.requires_grad_(), Linears(weight), modes)
+    mlp = Linears(weight, activation="gelu", hidden_dropout_p=0.1, out_weight=weight)
+    project(hidden, mlp, modes)[0].sum().backward()
 
 
 def test_no_kernel_runs_outside_an_operator(monkeypatch, device):

@@ -28,10 +28,11 @@ from pointgraph.kernels.cpu.runtime.simd import (
     where,
 )
 from pointgraph.kernels.memory import empty
-from pointgraph.kernels.operands import Gradients, GraphAttention, Results, precise_dtype
+from pointgraph.kernels.operands import Gradients, GraphAttention, Results
 
 __all__ = ["DTYPES", "allocate", "backward", "forward"]
 SAVED = (2,)
+allocate = GraphAttention.allocate
 # Channels in one pass over a row's edges. With 16 registers some sums spill, but the passes wait on memory, so narrower
 # ones are slower.
 _MOST_CHANNELS = 128
@@ -230,14 +231,13 @@ def _backward_by_source(
             store(grad_value, row, column, value_total)
 
 
-def _per_edge(tensor: Tensor | None, like: ndarray) -> Tensor | ndarray:
-    """An absent tensor becomes an empty one, so that one compiled kernel serves with and without it."""
-    return like[:0] if tensor is None else tensor.contiguous()
-
-
 @cache
-def _no_weights(heads: int, precise: torch.dtype) -> tuple[ndarray, float]:
-    """An empty table of weights, and the lowest number of its type."""
+def _no_weights(heads: int, dtype: torch.dtype) -> tuple[ndarray, float]:
+    """An empty table of weights, and the lowest number of its type.
+
+    The table stands for any absent per-edge tensor, so that one compiled kernel serves with and without it.
+    """
+    precise = torch.promote_types(dtype, torch.float32)
     return np.empty((0, heads), f"f{precise.itemsize}"), torch.finfo(precise).min
 
 
@@ -256,19 +256,15 @@ def _launch(kernel: Kernel, adjacency: Sequence[Tensor], channels: int, *argumen
     kernel.parallel(rows, rows // tasks + 1, *adjacency, *arguments)
 
 
-def allocate(operands: GraphAttention) -> Results:
-    return operands.allocate(with_weights=operands.need_weights or operands.trains)
-
-
 def forward(operands: GraphAttention, results: Results) -> None:
     query, key, value, bias, edge_query, edge_attr, dropout = operands[:7]
-    (out, edge_out, weights), (_, heads, size), precise = results, query.shape, precise_dtype(query)
-    shares, lowest = _no_weights(heads, precise)
-    shares = shares if weights is None else weights.numpy(force=True)
-    inputs = *map(as_rows, (query, key, value)), _per_edge(bias, shares), _per_edge(dropout, shares)
-    rest = *map(as_rows, (edge_query, edge_attr, out, edge_out)), shares, operands.scale, lowest
+    (out, edge_out, weights), (_, heads, size) = results, query.shape
+    absent, lowest = _no_weights(heads, query.dtype)
+    arrays = as_rows(query, key, value, edge_query, edge_attr, out, edge_out)
+    per_edge = absent if bias is None else bias.contiguous(), absent if dropout is None else dropout.contiguous()
+    arguments = *arrays[:3], *per_edge, *arrays[3:], absent if weights is None else weights, operands.scale, lowest
     constants = _shape_constants(heads, size, 1 if edge_attr is None else edge_attr.shape[1])
-    _launch(_forward, operands.by_target, heads * size, *inputs, *rest, *constants)
+    _launch(_forward, operands.by_target, heads * size, *arguments, *constants)
 
 
 def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
@@ -285,14 +281,17 @@ def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Re
         "key": empty(key.shape, key),
         "value": empty(value.shape, value),
     }
-    *of_targets, grad_key, grad_value = map(as_rows, grads.values())
-    constants, shares = _shape_constants(heads, size, max(features, 1))[:5], weights.contiguous().numpy(force=True)
-    factors, upstream = _per_edge(dropout, shares), as_rows(torch.zeros_like(query) if grad_out is None else grad_out)
-    inputs = as_rows(key), as_rows(value), factors, as_rows(edge_query), as_rows(edge_attr), shares
-    given = upstream, as_rows(grad_edge_out), _per_edge(grad_weights, shares)
-    _launch(
-        _backward_by_target, operands.by_target, heads * size, *inputs, *given, *of_targets, operands.scale, *constants
+    *of_targets, grad_key, grad_value = as_rows(*grads.values())
+    grad_logits, constants = of_targets[1], _shape_constants(heads, size, max(features, 1))
+    absent, weights = _no_weights(heads, query.dtype)[0], weights.contiguous()
+    factors = absent if dropout is None else dropout.contiguous()
+    grad_out = torch.zeros_like(query) if grad_out is None else grad_out
+    queries, keys, values, edge_queries, edge_rows, upstream, edge_upstream = as_rows(
+        query, key, value, edge_query, edge_attr, grad_out, grad_edge_out
     )
-    arrays = as_rows(query), factors, shares, upstream, of_targets[1], grad_key, grad_value
-    _launch(_backward_by_source, operands.by_source, heads * size, *arrays, operands.scale, *constants[:3])
+    given = upstream, edge_upstream, absent if grad_weights is None else grad_weights.contiguous()
+    arguments = keys, values, factors, edge_queries, edge_rows, weights, *given, *of_targets, operands.scale
+    _launch(_backward_by_target, operands.by_target, heads * size, *arguments, *constants[:5])
+    arguments = queries, factors, weights, upstream, grad_logits, grad_key, grad_value, operands.scale
+    _launch(_backward_by_source, operands.by_source, heads * size, *arguments, *constants[:3])
     return grads

@@ -4,10 +4,11 @@ Sizes and options are read at run time, so one compiled kernel serves them all. 
 vouch for their types and shapes.
 """
 
-from collections.abc import Iterable
+import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numba import carray
 from numpy import ndarray
 from torch import Tensor
@@ -21,6 +22,7 @@ from pointgraph.kernels.cpu.steps import TILE
 from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Gradients, Projection, Results
 
+allocate = Projection.allocate
 _LEAST_WORK, _USUAL_WORK = 2**19, 2**25  # Of a task, in multiply-adds.
 _MAX_SUMS, _ROWS_PER_SUM = 32, 1024  # Each backward task has to clear its own sums of the weights' gradients.
 _PARAMETERS = "weight", "bias", "out_weight", "out_bias", "norm_weight", "norm_bias"
@@ -259,49 +261,52 @@ def _collect(plan: _Plan, grads: tuple[int, ...], all_sums: ndarray, shapes: tup
             store(bias, channel, 0, sum_runs(load(sums, channel, sums.shape[1] - TILE, TILE), 1))
 
 
-def _addresses(tensors: Iterable[Tensor | None], copies: list[Tensor]) -> tuple[int, ...]:
-    """What does not lie in memory as it reads is copied. The caller keeps `copies` until its kernel is done."""
+def _plan(operands: Projection, others: Results, copies: list[Tensor], passes: int) -> tuple[_Plan, list[int], int]:
+    """The plan, the addresses of the tensors that follow its `kept` among `others`, and the rows in a task.
+
+    What does not lie in memory as it reads is copied. The caller keeps `copies` until its kernel is done.
+    """
+    x, weight, bias, norm_weight, norm_bias, eps, centres, activation, hidden_p, out_weight, out_bias, p = operands[:12]
+    parameters = weight, bias, out_weight, out_bias, norm_weight, norm_bias
     addresses = []
-    for tensor in tensors:
-        if tensor is not None and not (tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg()):
+    for tensor in *parameters, x, operands.hidden_seeds, operands.seeds, operands.row_scale, *others:
+        if tensor is None:
+            addresses.append(0)
+            continue
+        if not (tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg()):
             copies.append(tensor := tensor.clone().contiguous())
-        addresses.append(0 if tensor is None else tensor.data_ptr())
-    return tuple(addresses)
+        addresses.append(tensor.data_ptr())
 
+    (rows, inputs), hidden, width = x.shape, weight.shape[0], operands.width
+    sizes = rows, inputs, hidden, width, operands.pieces
+    options = steps.ACTIVATIONS[activation], centres, -1.0 if eps is None else eps, float(hidden_p), float(p)
+    plan = _Plan(*sizes, *options, tuple(addresses[:6]), *addresses[6:11])
 
-def _plan(operands: Projection, kept: Tensor | None, copies: list[Tensor]) -> _Plan:
-    x, weight, bias, norm_weight, norm_bias, eps = operands[:6]
-    tensors = x, operands.hidden_seeds, operands.seeds, operands.row_scale, kept
-    sizes = *x.shape, weight.shape[0], operands.width, operands.pieces, steps.ACTIVATIONS[operands.activation]
-    numbers = -1.0 if eps is None else eps, float(operands.hidden_dropout_p), float(operands.dropout_p)
-    parameters = _addresses((weight, bias, operands.out_weight, operands.out_bias, norm_weight, norm_bias), copies)
-    return _Plan._make((*sizes, operands.centres, *numbers, parameters, *_addresses(tensors, copies)))
-
-
-def _grain(plan: _Plan, passes: int, most_tasks: int) -> int:
-    """Whole tiles for each task."""
-    work = passes * plan.rows * plan.hidden * (plan.inputs + 12 + (plan.width + 12 if plan.parameters[2] else 0))
+    work = passes * rows * hidden * (inputs + 12 + (0 if out_weight is None else width + 12))
+    most_tasks = rows + 1 if passes == 1 else min(rows // _ROWS_PER_SUM + 1, _MAX_SUMS)
     tasks = threads.count_tasks(work, _LEAST_WORK, max(_USUAL_WORK, work // most_tasks))
-    return -(-plan.rows // (tasks * TILE)) * TILE
+    return plan, addresses[11:], -(-rows // (tasks * TILE)) * TILE
 
 
 def forward(operands: Projection, results: Results) -> None:
     copies: list[Tensor] = []
-    plan = _plan(operands, results[0], copies)
-    residual, *pieces = _addresses((operands.residual, *results[1:]), copies)
-    residual = plan.x if operands.adds_input else residual
-    _forward.parallel(plan.rows, _grain(plan, 1, plan.rows), plan, residual, (*pieces, 0, 0)[:3])
+    plan, (residual, *pieces), grain = _plan(operands, (results[0], operands.residual, *results[1:]), copies, passes=1)
+    _forward.parallel(plan.rows, grain, plan, plan.x if operands.adds_input else residual, (*pieces, 0, 0)[:3])
 
 
-def backward(operands: Projection, grad_pieces: list[Tensor], wanted: list[str]) -> Gradients:
+def backward(operands: Projection, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:
+    """It recomputes the hidden layer, so nothing was saved."""
+    if not operands.x.shape[0]:
+        return {name: torch.zeros_like(getattr(operands, name)) for name in wanted}
     copies: list[Tensor] = []
-    plan, pieces = _plan(operands, None, copies), (*_addresses(grad_pieces, copies), 0, 0)[:3]
     grads = {name: empty(getattr(operands, name).shape, operands.x) for name in {"x", *wanted}}
-    targets, grad_x = _addresses(map(grads.get, _PARAMETERS), copies), grads["x"].data_ptr()
-    inputs, hidden, width = [-(-size // TILE) * TILE for size in plan[1:4]]
+    others = None, grads["x"], *map(grads.get, _PARAMETERS), *operands.grad_pieces(grad_results)
+    plan, (grad_x, *addresses), grain = _plan(operands, others, copies, passes=3)
+    targets, pieces = tuple(addresses[:6]), (*addresses[6:], 0, 0)[:3]
+
+    inputs, hidden, width = [-(-size // TILE) * TILE for size in (plan.inputs, plan.hidden, plan.width)]
     shapes = (hidden, inputs + TILE), (width if plan.parameters[2] else 0, hidden + TILE), (inputs, 2 * TILE)
-    grain = _grain(plan, 3, min(plan.rows // _ROWS_PER_SUM + 1, _MAX_SUMS))
-    sums = empty((-(-plan.rows // grain), sum([rows * columns for rows, columns in shapes])), operands.x).numpy()
+    sums = empty((-(-plan.rows // grain), sum(map(math.prod, shapes))), operands.x).numpy()
     addend = pieces[0] if operands.adds_input else 0
     _backward.parallel(plan.rows, grain, plan, pieces, addend, grad_x, targets, sums, shapes, grain)
     _collect(plan, targets, sums, shapes)

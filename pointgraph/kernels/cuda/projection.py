@@ -4,6 +4,8 @@ Backward recomputes the norm and the hidden layer, and leaves the weights' gradi
 written for each program and added afterwards, so there are no atomics.
 """
 
+import sys
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from pointgraph.kernels.memory import joined
 from pointgraph.kernels.operands import Gradients, Projection, Results
 
 SAVED = (0,)
+_THIS_FILE = sys.modules[__name__]
 MAX_WIDTHS = {torch.float16: 128, torch.bfloat16: 128, torch.float32: 64}
 """A tile of wider rows does not fit the registers."""
 _ROWS = 64
@@ -240,12 +243,11 @@ def _backward(inputs, grad_pieces, grads, count, eps, hidden_p, p, STRIDES: tl.c
     write(grads.x, row * S.inputs, real, total, S.inputs)
 
 
-def serves(operands: Projection) -> bool:
-    """Whether this should beat cuBLAS and torch's norm."""
+def choose(operands: Projection, must_run: bool = False) -> ModuleType | None:
+    """This file, if it should beat cuBLAS and torch's norm."""
     x, limit = operands.x, MAX_WIDTHS.get(operands.cast or operands.x.dtype, 0)
     fits = x.shape[1] <= limit and (operands.out_weight is None or operands.width <= limit)
-    is_narrow = operands.residual is None or operands.residual.dtype is not torch.float64
-    return fits and is_narrow and has_tensor_cores(x.device)
+    return _THIS_FILE if must_run or (fits and has_tensor_cores(x.device)) else None
 
 
 def _shape(operands: Projection, step: int) -> _Shape:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pointgraph.layers import Attention
 from pointgraph.models.ptv3.files import Source, read_source
 from pointgraph.models.ptv3.keys import rename, some, their_name
-from pointgraph.models.ptv3.stages import Stage
+from pointgraph.models.ptv3.stages import SerializedStage
 from pointgraph.models.ptv3.variants import VARIANTS, find_variant
 from pointgraph.runtime.checks import head_size
 
@@ -89,7 +89,7 @@ class Checkpoint:
                 )
         model.load_state_dict(self.weights)
         for stage in model.modules():
-            if isinstance(stage, Stage) and stage.plan.rope_base is not None:
+            if isinstance(stage, SerializedStage) and stage.plan.rope_base is not None:
                 for block in stage.blocks:
                     _pair_adjacent_channels(cast(Attention, block.attn))
 

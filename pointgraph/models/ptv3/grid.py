@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from pointgraph.geometry.curves import MAX_CELL
-from pointgraph.geometry.points import check_points, lowest_corners, widest
+from pointgraph.geometry.points import check_and_measure, widest
 from pointgraph.geometry.taps import Taps
-from pointgraph.geometry.voxels import Voxels, voxelize
+from pointgraph.geometry.voxels import Voxels, check_resolution, find_cells, voxelize
 from pointgraph.inputs.clouds import Clouds
-from pointgraph.models.hierarchy import Hierarchy, Level
+from pointgraph.models.hierarchy import Level
 from pointgraph.models.ptv3.variants import VARIANTS
 from pointgraph.patterns.serialized import CurvePatches, highest_cells
+from pointgraph.runtime.checks import check_finite
 
 STEM_SIZE = 5
 
@@ -39,26 +40,27 @@ class Grid(NamedTuple):
 
 
 @torch.compiler.disable
-def build_hierarchy(
+def build_levels(
     grid: Grid, pos: Tensor, clouds: Clouds, cells: Tensor | None, *, may_shuffle: bool, is_kept: bool
-) -> Hierarchy:
-    """The levels of points, or of voxels with checked `cells`.
+) -> list[Level]:
+    """The levels of points, which lie in the checked `cells` if those are given.
 
     Unless it `may_shuffle`, unused orders are left out. Unless it `is_kept` for other calls, the stem gets cells in
     place of its taps, which are the largest part and are needed only once.
     """
-    variant, batch = VARIANTS[grid.variant], None if clouds.is_single else clouds.batch.clone()
-    if check_points("pos", pos).shape[1] != 3:
+    variant, batch = VARIANTS[grid.variant], None if clouds.is_single else clouds.batch
+    if pos.shape[1] != 3:
         raise ValueError(f"`pos` must have shape (N, 3), got {tuple(pos.shape)}")
-    pos = pos.clone() if is_kept else pos  # The caller may move the points later.
-    hierarchy = Hierarchy([], pos, clouds.count, grid)
-    voxels: Voxels | None = None
-    if cells is None:  # Each voxel keeps a real point, as in the authors' sampling.
-        cells = _find_cells(grid, pos, clouds)
-        voxels = voxelize(cells, 1, batch)
+    check_finite("pos", pos)
+    clouds.check(may_wait=True)
+    has_cells, cells = cells is not None, _find_cells(grid, pos, clouds) if cells is None else cells
+    voxels: Voxels | None = voxelize(cells, 1, batch)
+    if voxels is None or (has_cells and len(voxels.first) == len(cells)):
+        voxels = None  # The caller's own voxels keep their order.
+    else:  # Each voxel keeps a real point, as in the authors' sampling.
         cells, pos = cells[voxels.first], pos[voxels.first]
 
-    highest = None
+    levels, highest = [], None
     for index, plan in enumerate(grid.levels):
         if index:
             voxels = voxelize(cells, plan.stride, batch, origin=0)
@@ -81,21 +83,20 @@ def build_hierarchy(
                 level.parts[order] = CurvePatches(plan.patch_size, order).of_cells(cells, clouds, highest)
             if variant.rotates_by_cells:
                 level.parts["cells"] = cells.float()
-        hierarchy.levels.append(level)
-    return hierarchy
+        levels.append(level)
+    return levels
 
 
 def _find_cells(grid: Grid, pos: Tensor, clouds: Clouds) -> Tensor:
     """Each point's cell, counted from the lowest of its cloud."""
-    pos = widest(pos.detach())
     if not len(pos):
         return pos.long()
-    corner = lowest_corners(pos, clouds) if grid.origin is None else pos.new_tensor(grid.origin)
-    cells = ((pos - corner) / grid.voxel_size).floor_()
-    cells = cells - lowest_corners(cells, clouds)
-    if not (highest := float(cells.max())) <= MAX_CELL:
+    cells = find_cells(wide := widest(pos.detach()), grid.voxel_size, clouds, grid.origin)
+    largest, (highest,) = check_and_measure({"pos": wide}, cells.max())
+    if not highest <= MAX_CELL:
         raise ValueError(
             f"`voxel_size` {grid.voxel_size} makes a cloud {highest + 1:,.0f} voxels long, past the limit of "
             f"{MAX_CELL + 1:,}; use larger voxels or drop outliers"
         )
+    check_resolution(pos, largest, grid.voxel_size, clouds)
     return cells.long()

@@ -1,40 +1,38 @@
 """The backbone."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Self, TypeVar, cast
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import Self, TypeVar, Unpack, cast
 
 import torch
 from torch import Tensor, nn
 
 from pointgraph.geometry.curves import check_order
-from pointgraph.geometry.points import as_points
 from pointgraph.geometry.voxels import Origin, check_origin
 from pointgraph.inputs.clouds import Clouds
-from pointgraph.inputs.tokens import Points, attribute
 from pointgraph.layers import fusion
-from pointgraph.layers.point_input import read_point_input
-from pointgraph.layers.pooling import Pooled
-from pointgraph.layers.resolvers import reset
-from pointgraph.models.hierarchy import Hierarchy, read_prepared_input
+from pointgraph.layers.resolvers import inner_module
+from pointgraph.models.backbone import Backbone
+from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.ptv3 import checkpoints
-from pointgraph.models.ptv3.grid import Grid, LevelPlan, build_hierarchy
-from pointgraph.models.ptv3.stages import BlockOptions, DownStage, Stage, StagePlan, StemStage, UpStage
+from pointgraph.models.ptv3.grid import Grid, LevelPlan, build_levels
+from pointgraph.models.ptv3.stages import SerializedStage, StagePlan, Transition
 from pointgraph.models.ptv3.variants import VARIANTS, find_variant
-from pointgraph.models.stage import per_stage
+from pointgraph.models.stage import BlockOptions, per_stage
 from pointgraph.patterns import Pattern
-from pointgraph.patterns.serialized import read_cells
-from pointgraph.runtime.checks import check_count, check_device, check_length, check_probability, describe
+from pointgraph.runtime.checks import check_count, check_length, check_probability
 
 Value = TypeVar("Value")
 ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
 
 
-class PointTransformerV3(nn.Module):
+class PointTransformerV3(Backbone):
     """Point Transformer V3, or Sonata, Concerto, Utonia or LitePT: convolutions, and attention in patches of voxels.
 
     It gives each point the head's output if there is a head, else the decoder's, else the features of all stages side
-    by side, finest first. In eval mode, a cloud's result depends on nothing else in its batch.
+    by side, finest first. In eval mode, a cloud's result depends on nothing else in its batch. `features` gives the
+    encoder's stages.
 
     Sizes that are left at `None` are those of the variant's main released model. Most take one value, or one for each
     stage, finest first. The decoder has a stage for each of the encoder's but the last.
@@ -59,13 +57,10 @@ class PointTransformerV3(nn.Module):
         shuffle_orders: In training, draw each resolution's sequence of `orders` from torch's CPU generator.
         stride: How many times larger each later stage's voxels are than the last one's; whole numbers.
         origin: A corner of the voxel grid, or `None` for each cloud's lowest.
-        drop_path: As in `TransformerBlock`, for the deepest block. It rises from 0 at the finest.
-        mlp_ratio: As in `TransformerBlock`.
-        qkv_bias: As in `TransformerBlock`.
-        qk_scale: As in `TransformerBlock`.
-        dropout: As in `TransformerBlock`.
-        attn_dropout: As in `TransformerBlock`.
-        layer_scale: As in `TransformerBlock`.
+        checkpoint: Gradient checkpointing: recompute each block and convolution in backward.
+        **options: Keywords of `TransformerBlock`, as in `PointEncoder`. `qkv_bias` defaults to `True`. `drop_path`
+            is that of the deepest block, 0.3 by default, and rises from 0 at the finest. Patches are no graph, so
+            there is no `conv`, and `pos_encoding` must be rotary.
 
     Example:
         >>> model = PointTransformerV3(4, 3, voxel_size=0.05, channels=(16, 32), decoder_channels=(16,))
@@ -95,20 +90,18 @@ class PointTransformerV3(nn.Module):
         shuffle_orders: bool = True,
         stride: int | Sequence[int] = 2,
         origin: Origin = 0.0,
-        drop_path: float = 0.3,
-        mlp_ratio: float = 4.0,
-        qkv_bias: bool = True,
-        qk_scale: float | None = None,
-        dropout: float = 0.0,
-        attn_dropout: float = 0.0,
-        layer_scale: float | None = None,
+        checkpoint: bool = False,
+        **options: Unpack[BlockOptions],
     ) -> None:
         super().__init__()
         base = find_variant(variant)
         if rope_base is not None and base.rope_base is None:
             raise ValueError(f"the variant {variant!r} has no rotary positions, so it takes no `rope_base`")
-        if layer_scale is not None and base.convolves_branch:
+        if options.get("layer_scale") is not None and base.convolves_branch:
             raise ValueError(f"the variant {variant!r} takes no `layer_scale`")
+        if options.get("conv") is not None or options.get("pos_encoding") in ("relative", "distance"):
+            raise ValueError("`conv` and edge encodings need a graph, but these blocks attend within patches")
+        options, drop_path = BlockOptions(qkv_bias=True) | options, options.get("drop_path", 0.3)
         rope_base = base.rope_base if rope_base is None else rope_base
         self.in_channels, self.shuffle_orders = check_count("in_channels", in_channels), shuffle_orders
 
@@ -117,7 +110,11 @@ class PointTransformerV3(nn.Module):
         kinds = _each("blocks", blocks, base.blocks, count)
         head_sizes = _each("head_size", head_size, [base.head_size] * count, count)
         drop_paths = _drop_paths("depths", _each("depths", depths, base.depths, count), drop_path)
-        down = [StagePlan(*row, rope_base).check() for row in zip(channels, drop_paths, kinds, head_sizes, strict=True)]
+        strides = [check_count("stride", each) for each in per_stage("stride", stride, count - 1)]
+        self.voxel_size = check_length("voxel_size", voxel_size)
+        sizes = list(accumulate(strides, mul, initial=self.voxel_size))
+        rows = zip(channels, drop_paths, kinds, head_sizes, sizes, strict=True)
+        down = [StagePlan(*row, rope_base).check() for row in rows]
 
         up = []
         if count > 1 and len(base.decoder_channels if decoder_channels is None else decoder_channels):
@@ -127,31 +124,21 @@ class PointTransformerV3(nn.Module):
                 [rates[::-1] for rates in _drop_paths("decoder_depths", up_depths, drop_path)],
                 _each("decoder_blocks", decoder_blocks, kinds, count - 1),
                 _each("decoder_head_size", decoder_head_size, head_sizes, count - 1),
+                sizes[:-1],
                 strict=True,
             )
             up = [StagePlan(*row, rope_base if decoder_rope else None).check() for row in rows]
 
-        levels = _plan_levels(
-            down, up, per_stage("patch_size", patch_size, count), per_stage("stride", stride, count - 1)
-        )
-        self.grid = Grid(
-            variant, check_length("voxel_size", voxel_size), _check_corner(origin), _check_orders(orders), levels
-        )
+        levels = _plan_levels(down, up, per_stage("patch_size", patch_size, count), strides)
+        self.grid = Grid(variant, self.voxel_size, _check_corner(origin), _check_orders(orders), levels)
 
-        options = BlockOptions(
-            mlp_ratio=mlp_ratio,
-            qkv_bias=qkv_bias,
-            qk_scale=qk_scale,
-            dropout=dropout,
-            attn_dropout=attn_dropout,
-            layer_scale=layer_scale,
-        )
-        self.encoder = nn.ModuleList([StemStage(in_channels, down[0], base, options)])
-        self.encoder.extend(DownStage(finer.channels, plan, base, options) for finer, plan in pairwise(down))
-        self.decoder = nn.ModuleList(
-            UpStage(coarser.channels, skip.channels, plan, base, options)
-            for (plan, coarser), skip in zip(pairwise([*up, down[-1]]), down, strict=False)
-        )
+        self.encoder, self.decoder = nn.ModuleList(), nn.ModuleList()
+        for finer, plan in zip([in_channels, *channels], down, strict=False):
+            entry = Transition(finer, plan.channels, base, is_stem=not self.encoder)
+            self.encoder.append(SerializedStage(entry, None, plan, base, options, checkpoint))
+        for (plan, coarser), skipped in zip(pairwise([*up, down[-1]]), channels, strict=False):
+            entry, skip = Transition(coarser.channels, plan.channels, base), Transition(skipped, plan.channels, base)
+            self.decoder.append(SerializedStage(entry, skip, plan, base, options, checkpoint))
         width = up[0].channels if up else sum(channels)
         self.head = None if out_channels is None else nn.Linear(width, check_count("out_channels", out_channels))
 
@@ -184,105 +171,41 @@ class PointTransformerV3(nn.Module):
         checkpoint.load_into(model.to_empty(device=torch.get_default_device()))
         return model.eval()
 
-    def reset_parameters(self) -> None:
-        """Initialise the model afresh."""
-        reset(*self.children())
-
-    def prepare(
-        self, pos: Points | None = None, batch: Tensor | None = None, *, cells: Tensor | None = None
-    ) -> Hierarchy:
-        """Do all the geometry of a call, for `forward(x, hierarchy=...)` in either mode. `pos` may be a `Data`."""
-        if pos is not None and not isinstance(pos, Tensor):
-            pos, batch = attribute(pos, "pos"), attribute(pos, "batch", batch)
-        pos, cells = self._read_places(pos, cells)
-        clouds = Clouds(batch, pos.shape[0], pos.device)
-        return build_hierarchy(self.grid, pos, clouds, cells, may_shuffle=self.shuffle_orders, is_kept=True)
-
-    def forward(
-        self,
-        x: Points,
-        pos: Tensor | None = None,
-        batch: Tensor | None = None,
-        *,
-        cells: Tensor | None = None,
-        hierarchy: Hierarchy | None = None,
-    ) -> Tensor:
-        """One row for each input point.
-
-        Args:
-            x: `(N, in_channels)` features, a `Data` or a `Batch`.
-            pos: `(N, 3)` coordinates. With `cells`, only Utonia needs them.
-            batch: `(N,)` cloud ids, in any order.
-            cells: `(N, 3)` integers from 0 up, unique within a cloud: the points are then taken as voxels.
-            hierarchy: What `prepare` returned, in place of the last three.
-        """
-        x, hierarchy = self._read(x, pos, batch, cells, hierarchy)
-        patterns = self._patterns(hierarchy)
-        stages = self._encode(x, hierarchy, patterns)
-        coarse = stages.pop()
+    def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
+        levels, patterns = hierarchy.levels, self._patterns(hierarchy)
+        stages = self._encode(x, levels, patterns)
+        x = stages.pop()
         for index in reversed(range(len(stages))):
-            level = hierarchy.levels[index]
             if self.decoder:
-                coarse = level.pooled(self.decoder[index](stages.pop().x, level, patterns[index], coarse))
+                x = self.decoder[index](stages.pop(), levels[index], patterns[index], (x, levels[index + 1]))
             else:
-                coarse = level.pooled(torch.cat([stages.pop().x, coarse.unpool(coarse.x)], dim=1))
-        out = coarse.x if self.head is None else fusion.project(coarse.x, self.head)[0]
-        return out if hierarchy.levels[0].voxels is None else coarse.unpool(out)
+                x = torch.cat([stages.pop(), levels[index + 1].unpool(x)], dim=1)
+        return levels[0].unpool(x if self.head is None else fusion.call(self.head, x))
 
-    def features(
-        self,
-        x: Points,
-        pos: Tensor | None = None,
-        batch: Tensor | None = None,
-        *,
-        cells: Tensor | None = None,
-        hierarchy: Hierarchy | None = None,
-    ) -> list[Pooled]:
-        """Every encoder stage's voxels and features, finest first. Each one's `unpool` leads to the stage before."""
-        x, hierarchy = self._read(x, pos, batch, cells, hierarchy)
-        return self._encode(x, hierarchy, self._patterns(hierarchy))
+    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+        return self._encode(x, hierarchy.levels, self._patterns(hierarchy))
 
-    def _encode(self, x: Tensor, hierarchy: Hierarchy, patterns: list[list[Pattern]]) -> list[Pooled]:
+    def _encode(self, x: Tensor, levels: list[Level], patterns: list[list[Pattern]]) -> list[Tensor]:
         stages = []
-        for stage, level, own in zip(self.encoder, hierarchy.levels, patterns, strict=True):
-            x = stage(x, level, own)
-            stages.append(level.pooled(x))
+        for stage, level, own in zip(self.encoder, levels, patterns, strict=True):
+            stages.append(x := stage(x, level, own))
         return stages
 
-    def _read(
-        self, x: Points, pos: Tensor | None, batch: Tensor | None, cells: Tensor | None, hierarchy: Hierarchy | None
-    ) -> tuple[Tensor, Hierarchy]:
-        stem = cast(Stage, self.encoder[0]).entry.linear
-        if hierarchy is not None:
-            if pos is not None or batch is not None or cells is not None:
-                raise ValueError("`hierarchy` stands for `pos`, `batch` and `cells`; pass those to `prepare`")
-            return read_prepared_input(x, hierarchy, self.grid, self.in_channels, like=stem), hierarchy
-        pos, cells = self._read_places(attribute(x, "pos", pos), cells)
-        x, pos, clouds = read_point_input(x, pos, batch, self.in_channels, like=stem)
-        shuffles = self.training and self.shuffle_orders
-        return x, build_hierarchy(self.grid, pos, clouds, cells, may_shuffle=shuffles, is_kept=False)
+    def _stem(self) -> nn.Module:
+        return cast(Transition, inner_module(self.encoder, Transition)).linear
 
-    def _read_places(self, pos: Tensor | None, cells: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Coordinates, which default to the centres of the cells, and the checked cells."""
-        if cells is not None:
-            if not isinstance(cells, Tensor) or cells.is_floating_point() or cells.dtype == torch.bool:
-                raise TypeError(f"`cells` must be a tensor of integers, got {describe(cells)}")
-            cells = read_cells("cells", cells)
-        if pos is None:
-            variant = VARIANTS[self.grid.variant]
-            if cells is None:
-                raise ValueError("coordinates are needed: pass `pos`, `cells`, or a Data object that has `pos`")
-            if variant.rope_base is not None and not variant.rotates_by_cells:
-                raise ValueError(
-                    f"the variant {self.grid.variant!r} reads coordinates, so it needs `pos` beside `cells`"
-                )
-            return (cells + 0.5) * self.grid.voxel_size, cells
-        pos = as_points("pos", pos)
-        if cells is not None:
-            check_device("cells", cells, pos.device)
-            if cells.shape[0] != pos.shape[0]:
-                raise ValueError(f"`cells` must have a row for each of {pos.shape[0]} points, got {describe(cells)}")
-        return pos, cells
+    def _grid(self) -> Grid:
+        return self.grid
+
+    def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
+        may_shuffle = self.shuffle_orders and (is_kept or self.training)
+        return build_levels(self.grid, pos, clouds, cells, may_shuffle=may_shuffle, is_kept=is_kept)
+
+    def _centres(self, cells: Tensor) -> Tensor:
+        variant = VARIANTS[self.grid.variant]
+        if variant.rope_base is not None and not variant.rotates_by_cells:
+            raise ValueError(f"the variant {self.grid.variant!r} reads coordinates, so it needs `pos` beside `cells`")
+        return super()._centres(cells)
 
     def _patterns(self, hierarchy: Hierarchy) -> list[list[Pattern]]:
         """Each level's patches, in the sequence in which its blocks take them."""
@@ -305,8 +228,7 @@ def _each(name: str, given: Value | Sequence[Value] | None, default: Sequence[Va
     """One setting for each of `count` stages. A smaller model takes the first of the defaults."""
     if given is None and len(default) < count:
         raise ValueError(f"`{name}` has defaults for {len(default)} stages only; give it for all {count}")
-    value = default[:count] if given is None else given
-    return [cast(Value, value)] * count if isinstance(value, str) else per_stage(name, value, count)
+    return per_stage(name, default[:count] if given is None else given, count)
 
 
 def _drop_paths(name: str, depths: list[int], highest: float) -> list[tuple[float, ...]]:
@@ -323,7 +245,7 @@ def _plan_levels(
     for index, (stride, patch_size) in enumerate(zip([1, *strides], patch_sizes, strict=True)):
         stages = [down[index], *up[index : index + 1]]
         level = LevelPlan(
-            stride=check_count("stride", stride),
+            stride=stride,
             patch_size=check_count("patch_size", patch_size),
             attention_depth=max(stage.depth * stage.attends for stage in stages),
             convolves=any(stage.convolves for stage in stages),

@@ -1,4 +1,4 @@
-"""Choosing a back end. Each is a module whose `run(request)` gives the result, or the reason why it cannot."""
+"""Choosing a back end. Each is a module whose `run(request, modes)` gives the result, or the reason why it cannot."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from pointgraph import kernels
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.tokens import as_additive
 from pointgraph.ops.attention import fused_graph, fused_groups, padded, scatter, varlen
@@ -16,7 +17,7 @@ from pointgraph.patterns.buckets import PaddedGroups
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups, groups_between
 from pointgraph.runtime import settings
-from pointgraph.runtime.modes import autocast_dtype
+from pointgraph.runtime.modes import Modes
 
 _BY_NAME = {"padded": (padded,), "fused": (varlen, fused_groups, fused_graph), "scatter": (scatter,)}
 _FOR_GRAPHS = (fused_graph, scatter)
@@ -38,12 +39,13 @@ def attention_backend(name: str) -> Iterator[None]:
         yield
 
 
-def attend(request: Request) -> Result:
-    """Run `request` on the first back end that can serve it."""
-    if autocast_dtype(request.query) is not None:
+def attend(request: Request, modes: Modes | None = None) -> Result:
+    """Run `request` on the first back end that can serve it. The `modes` are read now unless they are given."""
+    modes = modes or kernels.read_modes(request.query)
+    if modes.autocast_dtype is not None:
         with torch.autocast(request.query.device.type, enabled=False):  # Back ends choose their own precision.
-            return attend(request)
-    pattern, forced = request.pattern, settings.current().attention_backend
+            return attend(request, modes._replace(autocast_dtype=None))
+    pattern, forced = request.pattern, modes.attention_backend
     if isinstance(pattern, Graph) and request.key_bias is not None:
         by_edge = request.key_bias.to(request.precise_dtype)[pattern.edge_index[0], None]
         bias = by_edge.expand(-1, request.query.shape[1]) if request.bias is None else request.bias + by_edge
@@ -51,11 +53,11 @@ def attend(request: Request) -> Result:
     if isinstance(pattern, PaddedGroups):
         return _attend_in_one_batch(request, pattern.tensors())
     if isinstance(pattern, Groups) and pattern.key_rows is not None:
-        return attend(_with_keys_at(request, pattern.key_rows, groups_between(pattern.queries, pattern.keys)))
+        return attend(_with_keys_at(request, pattern.key_rows, groups_between(pattern.queries, pattern.keys)), modes)
     if isinstance(pattern, Groups) and pattern.mask is not None and pattern.mask.shape[3] == 1:
         return _mask_queries(request, pattern, pattern.mask)
     for backend in _BY_NAME[forced] if forced else _candidates(request):
-        if not isinstance(answer := backend.run(request), str):
+        if not isinstance(answer := backend.run(request, modes), str):
             return answer
     if isinstance(pattern, Groups):
         return _attend_as_graph(request, pattern)
@@ -65,8 +67,10 @@ def attend(request: Request) -> Result:
 def _candidates(request: Request) -> tuple[ModuleType, ...]:
     if not isinstance(groups := request.pattern, Groups):
         return _FOR_GRAPHS
+    if request.query.is_cpu:
+        return fused_groups, padded
     # On a GPU torch's own kernels are the best for dense input, but a mask and key padding would have to be joined.
-    suits_torch = groups.is_dense and not request.query.is_cpu and (groups.mask is None or request.key_bias is None)
+    suits_torch = groups.is_dense and (groups.mask is None or request.key_bias is None)
     return (padded,) if suits_torch else _FOR_GROUPS
 
 

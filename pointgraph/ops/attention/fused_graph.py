@@ -6,12 +6,12 @@ from pointgraph.kernels.operation import Operation
 from pointgraph.ops.attention import scatter
 from pointgraph.ops.attention.request import Request, Result, dropout_factors
 from pointgraph.patterns import Graph
-from pointgraph.runtime.modes import needs_grad
+from pointgraph.runtime.modes import Modes, needs_grad
 
 
 def _plain(operands: GraphAttention) -> Results:
     factors = operands.dropout_factors
-    return scatter.attend(operands, operands.edges.long(), None if factors is None else factors.mul)
+    return scatter.along_edges(operands, operands.edges.long(), None if factors is None else factors.mul)
 
 
 def _flops(operands: GraphAttention) -> int:
@@ -22,10 +22,10 @@ def _flops(operands: GraphAttention) -> int:
 _attention = Operation("graph_attention", GraphAttention, kernels.graph_attention, _plain, _flops)
 
 
-def run(request: Request) -> Result | str:
+def run(request: Request, modes: Modes) -> Result | str:
     if not isinstance(graph := request.pattern, Graph):
         return "it takes graphs"
-    kernel = _attention.find_kernel(request.query)
+    kernel = modes.kernels and modes.kernels.graph_attention
     if reason := request.kernel_refusal(kernel):
         return reason
     assert kernel is not None and graph._by_target is not None
@@ -34,7 +34,7 @@ def run(request: Request) -> Result | str:
     trains = needs_grad(*tensors)
     operands = GraphAttention(
         *tensors,
-        dropout_factors=dropout_factors(request, graph.num_edges),
+        dropout_factors=dropout_factors(request, graph.num_edges) if request.dropout_p else None,
         edges=graph._edges,
         by_target=[*graph._by_target],
         by_source=[*graph._transpose()] if trains else [],
@@ -43,7 +43,7 @@ def run(request: Request) -> Result | str:
         need_weights=request.need_weights,
         trains=trains,
     )
-    out, edge_out, weights = _attention(operands, kernel)[:3]
+    out, edge_out, weights = _attention(operands, kernel, modes)[:3]
     assert out is not None
     if given is request:
         return Result(out, edge_out, weights)

@@ -12,7 +12,7 @@ from pointgraph.kernels.operation import Operation
 from pointgraph.ops.attention import padded
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns.groups import Groups, groups_between
-from pointgraph.runtime.modes import has_values, is_exporting
+from pointgraph.runtime.modes import Modes, has_values, is_exporting
 
 
 def _in_layout(rows: Tensor, clouds: Clouds) -> Tensor:
@@ -47,16 +47,13 @@ def _flops(operands: GroupAttention) -> int:
 _attention = Operation("group_attention", GroupAttention, kernels.group_attention, _plain, _flops)
 
 
-def run(request: Request) -> Result | str:
+def run(request: Request, modes: Modes) -> Result | str:
     if not isinstance(groups := request.pattern, Groups) or request.need_weights:
         return "it takes whole clouds and windows, and gives no weights"
-    # Standard operators cannot express ragged groups, so an exported program holds ours.
-    exports_operator = is_exporting() and not groups.is_dense
-    kernel = (
-        kernels.find(kernels.group_attention, request.query)
-        if exports_operator
-        else _attention.find_kernel(request.query)
-    )
+    kernel = modes.kernels and modes.kernels.group_attention
+    if kernel is None and is_exporting() and not groups.is_dense:
+        # Standard operators cannot express ragged groups, so an exported program holds ours.
+        kernel = kernels.find(kernels.group_attention, request.query)
     if reason := request.kernel_refusal(kernel):
         return reason
     if kernel is None or not kernel.serves(request.query):
@@ -79,6 +76,6 @@ def run(request: Request) -> Result | str:
         scale=request.scale,
         dropout_p=request.dropout_p,
     )
-    out = _attention(operands, kernel)[0]
+    out = _attention(operands, kernel, modes)[0]
     assert out is not None
     return Result(out if query is request.query else out.to(request.query.dtype))

@@ -11,12 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pointgraph.kernels.operands import Linears
 from pointgraph.ops.attention.dispatch import attend
-from pointgraph.ops.attention.request import Request, check_cutoff, read_bias
+from pointgraph.ops.attention.request import Request, read_bias
 from pointgraph.ops.positions import Fade
-from pointgraph.ops.projection import Affine, Residual, linear
+from pointgraph.ops.projection import project
 from pointgraph.patterns import Graph, Pattern
 from pointgraph.patterns.groups import Groups
+from pointgraph.runtime.modes import Modes
+
+_LEAST_FOR_KERNEL = 2**22
+"""Below this many elements, torch's matmul beats our kernel on a CPU. Above, its result costs more in page faults."""
 
 Weights = Tensor | tuple[Tensor, Tensor]
 """`(B, h, T, S)` for whole clouds; `(edge_index, (E, h))` for graphs and windows."""
@@ -35,6 +40,7 @@ def multi_head_attention(
     key: Tensor,
     value: Tensor,
     pattern: Pattern,
+    modes: Modes,
     *,
     heads: int,
     scale: float,
@@ -49,42 +55,43 @@ def multi_head_attention(
     """`(T, C)` for `(T, C)` queries and `(S, C)` keys and values. `rotate` takes queries and keys as heads."""
     count, size = query.shape[0], query.shape[1] // heads
     edge_query = edge_attr = None
-    if edges is not None and not query.is_cpu and (spare := -edges.features.shape[1] % 8):
-        edges = EdgeTerms(*[pad(tensor, (0, spare)) for tensor in edges])  # A GPU's threads read whole vectors.
     if edges is not None:  # Before rotation, which would tie the term to the origin.
-        (edge_query,), edge_attr = linear(query, Affine(_by_head(edges.key_weight, heads).t())), edges.features
-        edge_query = edge_query.reshape(count, heads, edge_attr.shape[1])
-    query, key, value = [rows.reshape(rows.shape[0], heads, size) for rows in (query, key, value)]
+        if not query.is_cpu and (spare := -edges.features.shape[1] % 8):  # A GPU's threads read whole vectors.
+            edges = EdgeTerms(*[pad(tensor, (0, spare)) for tensor in edges])
+        edge_attr, to_edges = edges.features, _by_head(edges.key_weight, heads)
+        is_plain = query.dtype is torch.float32 and modes.autocast_dtype is None and not modes.is_watched
+        is_small = is_plain and query.is_cpu and query.numel() < _LEAST_FOR_KERNEL
+        edge_query = query @ to_edges if is_small else project(query, Linears(to_edges.t()), modes)[0]
+        edge_query = edge_query.view(count, heads, edge_attr.shape[1])
+    query = query.view(count, heads, size)
+    key, value = key.view(key.shape[0], heads, size), value.view(value.shape[0], heads, size)
     if rotate is not None:
         query, key = rotate(query, key)
     if need_weights and isinstance(pattern, Groups) and pattern.windows is not None:
         pattern = pattern.as_graph(bytes_per_edge=64 + 8 * heads)  # N x N would defeat windows.
-    dropout_p, on_weights = (0.0, dropout) if callable(dropout) else (float(dropout), None)
     request = Request(
         query,
         key,
         value,
         pattern,
-        float(scale),
-        dropout_p,
-        None,
-        key_bias,
-        edge_query,
-        edge_attr,
-        need_weights,
-        on_weights,
+        scale=float(scale),
+        dropout_p=0.0 if callable(dropout) else float(dropout),
+        key_bias=key_bias,
+        edge_query=edge_query,
+        edge_attr=edge_attr,
+        need_weights=need_weights,
+        on_weights=dropout if callable(dropout) else None,
     )
     if bias is not None:
         request = request._replace(bias=read_bias(bias, request))
-    if fade is None:
-        check_cutoff(pattern)
-    else:
+    if fade is not None:
         faded = fade.bias.expand(-1, heads)
         request = request._replace(bias=faded if request.bias is None else request.bias + faded)
-    out, edge_out, weights = attend(request)
+    out, edge_out, weights = attend(request, modes)
     out = out.flatten(1)
     if edges is not None and edge_out is not None:
-        (out,) = linear(edge_out.flatten(1), Affine(_by_head(edges.value_weight, heads)), residual=Residual(out))
+        sums, to_values = edge_out.flatten(1), _by_head(edges.value_weight, heads)
+        out = out.addmm(sums, to_values.t()) if is_small else project(sums, Linears(to_values), modes, out)[0]
     if fade is not None:
         out = out * fade.presence.to(out.dtype)
     if not need_weights or weights is None:

@@ -13,14 +13,14 @@ from pointgraph.patterns.buckets import Bucket
 from pointgraph.patterns.dense import pair_places
 from pointgraph.patterns.groups import Groups, groups_between
 from pointgraph.runtime.checks import check_dense_size
-from pointgraph.runtime.modes import is_exporting, is_traced
+from pointgraph.runtime.modes import Modes, is_exporting, is_traced
 
 MAX_BATCH_ROWS = 65_535
 """CUDA's fused attention kernels launch one grid row for each sample."""
 _BATCH_LIMITS = {"cuda": MAX_BATCH_ROWS}
 
 
-def run(request: Request) -> Result | str:
+def run(request: Request, modes: Modes) -> Result | str:
     return attend(request) if request.edge_attr is None else "a dense mask cannot carry edge features"
 
 

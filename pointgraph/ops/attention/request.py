@@ -67,10 +67,8 @@ class Result(NamedTuple):
     """Before dropout: `(E, h)` for a graph, `(B, h, T, S)` for groups."""
 
 
-def dropout_factors(request: Request, num_edges: int) -> Tensor | None:
+def dropout_factors(request: Request, num_edges: int) -> Tensor:
     """`(E, h)` multipliers for a graph's weights. Back ends share them, so one seed gives one result."""
-    if not request.dropout_p:
-        return None
     ones = request.query.new_ones((num_edges, request.query.shape[1]), dtype=request.precise_dtype)
     return torch.nn.functional.dropout(ones, request.dropout_p)
 

@@ -9,13 +9,14 @@ from torch_geometric.utils import scatter
 from pointgraph.kernels.operands import GraphAttention
 from pointgraph.ops.attention.request import Request, Result, dropout_factors
 from pointgraph.patterns import Graph
+from pointgraph.runtime.modes import Modes
 
 
-def run(request: Request) -> Result | str:
+def run(request: Request, modes: Modes) -> Result | str:
     if not isinstance(graph := request.pattern, Graph):
         return "it takes graphs"
-    factors = dropout_factors(request, graph.num_edges)
-    return attend(request, graph.edge_index, request.on_weights if factors is None else factors.mul)
+    on_weights = dropout_factors(request, graph.num_edges).mul if request.dropout_p else request.on_weights
+    return along_edges(request, graph.edge_index, on_weights)
 
 
 def segment_softmax(logits: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -32,7 +33,7 @@ def segment_softmax(logits: Tensor, index: Tensor, count: int) -> tuple[Tensor, 
     return weights / total.index_select(0, index), (top + total.log()).masked_fill(empty, -torch.inf)
 
 
-def attend(
+def along_edges(
     given: Request | GraphAttention, edge_index: Tensor, on_weights: Callable[[Tensor], Tensor] | None
 ) -> Result:
     """The definition that the kernels follow."""

@@ -6,7 +6,7 @@ from torch.nn.attention.varlen import varlen_attn
 from pointgraph.ops.attention.padded import MAX_BATCH_ROWS
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns.groups import Groups
-from pointgraph.runtime.modes import is_exporting, is_transformed
+from pointgraph.runtime.modes import Modes, is_exporting, is_transformed
 
 
 def has_flash_attention(device: torch.device) -> bool:
@@ -41,7 +41,7 @@ def _refusal(request: Request) -> str | None:
     return None
 
 
-def run(request: Request) -> Result | str:
+def run(request: Request, modes: Modes) -> Result | str:
     return _refusal(request) or _attend(request)
 
 

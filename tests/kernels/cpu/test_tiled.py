@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from pointgraph.kernels.cpu import tiled
-from pointgraph.layers.fusion import feed_forward, project
-from pointgraph.ops.projection import Residual
+from pointgraph.layers import fusion
+from tests import projections
 from tests.reference import close, randomised, same_with_gradients
 
 ACTIVATIONS = [nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.ReLU()]
@@ -27,9 +27,8 @@ def reaches_the_kernel(device, monkeypatch):
 def fused(modules, x, residual=None, pieces=1):
     """A norm, then a linear or an MLP."""
     norm, first, *rest = modules
-    if not rest:
-        return torch.cat(project(x, first, norm=norm, residual=residual or Residual(), pieces=pieces), dim=1)
-    return feed_forward(x, (first, rest[0], None, rest[1], None), norm=norm, residual=residual or Residual())
+    mlp = {"activation": rest[0], "out_linear": rest[1]} if rest else {}
+    return torch.cat(projections.fused(x, first, residual, pieces=pieces, norm=norm, **mlp), dim=1)
 
 
 def identity(width):
@@ -40,7 +39,7 @@ def identity(width):
 
 def compare(modules, x, adds_input=False, pieces=1):
     exact = copy.deepcopy(randomised(modules)).double()
-    out = fused(modules, x, Residual(x if adds_input else None), pieces)
+    out = fused(modules, x, x if adds_input else None, pieces)
     expected = exact(x.double()) + (x.double() if adds_input else 0)
     ours, theirs = ([x, *(p for p in each.parameters() if p.requires_grad)] for each in (modules, exact))
     upstream = torch.rand(out.shape)  # Of one sign, so that a bias's gradient does not cancel to rounding noise.
@@ -112,7 +111,7 @@ def test_nan_stays_in_its_row(act):
 def test_dropout_and_row_factors():
     x, factors = torch.randn(700, 4, requires_grad=True), torch.rand(700, 1) + 1
     linear, residual = nn.Linear(4, 10), torch.randn(700, 10, requires_grad=True)
-    out = fused([None, linear], x, Residual(residual, factors, 0.2))
+    (out,) = projections.fused(x, linear, residual, factors, dropout=0.2)
     keep = out != residual
     assert keep.float().mean().item() == pytest.approx(0.8, abs=0.02)
     same_with_gradients(
@@ -122,7 +121,8 @@ def test_dropout_and_row_factors():
 
 def test_the_plain_gradient_drops_the_same_cells():
     x, first, second = torch.randn(70, 6, requires_grad=True), nn.Linear(6, 50), nn.Linear(50, 6)
-    out = feed_forward(x, (first, nn.SiLU(), nn.Dropout(0.3), second, nn.Dropout(0.4)), residual=Residual(x))
+    parts = {"activation": nn.SiLU(), "hidden_dropout": nn.Dropout(0.3), "dropout": nn.Dropout(0.4)}
+    (out,) = projections.fused(x, first, x, out_linear=second, **parts)
     plain = torch.autograd.grad(out.sum(), [x, first.weight], create_graph=True)
     for ours, theirs in zip(torch.autograd.grad(out.sum(), [x, first.weight]), plain, strict=True):
         close(ours, theirs)
@@ -143,9 +143,9 @@ def test_parts_of_the_wrong_shape_or_type_raise_as_in_torch():
     short_bias.bias = nn.Parameter(torch.zeros(5))
     bool_weight.weight = nn.Parameter(torch.ones(6, 6, dtype=torch.bool), requires_grad=False)
     linears = nn.Linear(5, 6), nn.Linear(6, 6).double(), short_bias, bool_weight
-    for modules in [nn.LayerNorm(7), nn.Linear(6, 6)], *([None, linear] for linear in linears):
+    for modules in [nn.LayerNorm(7), nn.Linear(6, 6)], *([nn.Identity(), linear] for linear in linears):
         with pytest.raises(RuntimeError):
-            fused(modules, x)
+            fusion.call(nn.Sequential(*modules), x)
 
 
 def test_a_wide_forward_keeps_the_hidden_layer_for_torchs_products():

@@ -16,7 +16,7 @@ from pointgraph import kernels
 from pointgraph.geometry.segments import reduce_segments
 from pointgraph.kernels.operands import Layout, Sampling, Search
 from pointgraph.layers.convolution import VoxelConv
-from pointgraph.layers.fusion import feed_forward
+from pointgraph.layers.fusion import call
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 MOST_SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -167,8 +167,8 @@ def test_a_block(built, capability, dtype, width, options):
 @each_gpu
 @pytest.mark.parametrize("act", [torch.nn.GELU("tanh"), torch.nn.Identity()], ids=str)
 def test_an_mlp_of_odd_widths(built, capability, act):
-    parts = torch.nn.Linear(7, 13, bias=False), act, None, torch.nn.Linear(13, 3, bias=False), None
-    feed_forward(torch.randn(9, 7), parts).sum().backward()
+    mlp = torch.nn.Sequential(torch.nn.Linear(7, 13, bias=False), act, torch.nn.Linear(13, 3, bias=False))
+    call(mlp, torch.randn(9, 7)).sum().backward()
     assert names(built, "projection") == {"_forward", "_backward"}
 
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from pointgraph.layers.fusion import feed_forward, project
-from pointgraph.ops.projection import Residual
 from tests import cases, reference
+from tests.projections import fused
 from tests.reference import close, gradients, randomised
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("triton_kernels")]
@@ -40,9 +39,9 @@ def compare(mode, modules, run, expect, *tensors):
         assert (actual.double() - wanted).norm() <= TOLERANCES[mode] * wanted.double().norm()
 
 
-def mlp(modules, x, residual=None):
+def mlp(modules, x, adds_input=True):
     norm, first, act, second = modules
-    return feed_forward(x, (first, act, None, second, None), norm=norm, residual=residual or Residual(x))
+    return fused(x, first, x if adds_input else None, norm=norm, activation=act, out_linear=second)[0]
 
 
 @pytest.mark.parametrize(
@@ -63,9 +62,7 @@ def test_rms_norm(mode):
 @pytest.mark.parametrize("act", [nn.GELU("tanh"), nn.SiLU(), nn.ReLU(), nn.Identity()], ids=str)
 def test_activations_without_a_norm_or_biases(act):
     modules = nn.Sequential(nn.Identity(), nn.Linear(7, 40, bias=False), act, nn.Linear(40, 3, bias=False))
-    compare(
-        "float32", modules, lambda given, x: mlp(given, x, Residual()), lambda exact, x: exact(x), 3 * torch.randn(9, 7)
-    )
+    compare("float32", modules, lambda given, x: mlp(given, x, False), lambda exact, x: exact(x), 3 * torch.randn(9, 7))
 
 
 @pytest.mark.parametrize("mode", TOLERANCES)
@@ -74,7 +71,7 @@ def test_activations_without_a_norm_or_biases(act):
 )
 def test_a_linear_in_three_pieces(mode, width, options):
     def run(modules, x):
-        return torch.cat(project(x, modules[1], norm=modules[0], pieces=3), dim=1)
+        return torch.cat(fused(x, modules[1], norm=modules[0], pieces=3), dim=1)
 
     modules = nn.Sequential(nn.LayerNorm(width, **options), nn.Linear(width, 3 * width))
     compare(mode, modules, run, lambda exact, x: exact(x), torch.randn(width, 70).t())
@@ -88,7 +85,7 @@ def test_a_linear_with_a_residual_and_row_factors(mode, frozen):
     compare(
         mode,
         linear,
-        lambda given, x, residual: project(x, given, residual=Residual(residual, factors))[0],
+        lambda given, x, residual: fused(x, given, residual, factors)[0],
         lambda exact, x, residual: residual + factors * exact(x),
         torch.randn(70, 20),
         torch.randn(70, 72),
@@ -97,8 +94,9 @@ def test_a_linear_with_a_residual_and_row_factors(mode, frozen):
 
 def test_dropout_is_that_of_the_plain_definition():
     x, modules = torch.randn(200, 20, requires_grad=True), nn.Sequential(nn.Linear(20, 70), nn.Linear(70, 20))
-    parts, inputs = (modules[0], nn.SiLU(), nn.Dropout(0.3), modules[1], nn.Dropout(0.4)), [x, *modules.parameters()]
-    for out in feed_forward(x, parts), project(x, modules[0], dropout=parts[4])[0]:
+    hidden = {"activation": nn.SiLU(), "hidden_dropout": nn.Dropout(0.3), "out_linear": modules[1]}
+    inputs = [x, *modules.parameters()]
+    for (out,) in (fused(x, modules[0], dropout=nn.Dropout(0.4), **parts) for parts in (hidden, {})):
         assert (out == 0).float().mean().item() == pytest.approx(0.4, abs=0.03)
         plain = torch.autograd.grad(out.square().sum(), inputs, create_graph=True, materialize_grads=True)
         for ours, theirs in zip(
@@ -109,7 +107,7 @@ def test_dropout_is_that_of_the_plain_definition():
 
 def test_no_rows():
     linear, x = nn.Linear(4, 6), torch.empty(0, 4, requires_grad=True)
-    assert not any(grad.any() for grad in gradients(project(x, linear)[0], [x, *linear.parameters()]))
+    assert not any(grad.any() for grad in gradients(fused(x, linear)[0], [x, *linear.parameters()]))
 
 
 @pytest.mark.parametrize("name", ["block-edges", "block-ragged"])

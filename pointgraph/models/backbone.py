@@ -1,0 +1,171 @@
+"""What all backbones share: reading a call, preparing its geometry, and running on that."""
+
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from pointgraph.inputs import sharing
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.tokens import Points, attribute, cloud_count, features, has_attributes, read_tokens
+from pointgraph.layers.point_input import read_point_input
+from pointgraph.layers.pooling import Pooled
+from pointgraph.layers.resolvers import reset
+from pointgraph.models.hierarchy import Hierarchy, Level
+from pointgraph.patterns import Pattern
+from pointgraph.patterns.serialized import read_cells
+from pointgraph.runtime.checks import check_device, describe
+from pointgraph.runtime.devices import outside_inference_mode
+
+
+class Backbone(nn.Module):
+    """A model on a hierarchy of voxels. A subclass holds its modules, and says how to build its levels and run them."""
+
+    in_channels: int
+    voxel_size: float
+
+    def reset_parameters(self) -> None:
+        """Initialise the model afresh."""
+        reset(*self.children())
+
+    @outside_inference_mode
+    def prepare(
+        self,
+        pos: Points | None = None,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+        *,
+        cells: Tensor | None = None,
+    ) -> Hierarchy:
+        """Do all the geometry of a call, for `model(x, hierarchy=...)`. `pos` may be a `Data`. It reads no weight."""
+        data, pos = (pos, None) if has_attributes(pos) else (None, cast(Tensor | None, pos))
+        return self._read_points(data, pos, batch, batch_size, cells, is_kept=True)[1]
+
+    def forward(
+        self,
+        x: Points | None,
+        pos: Tensor | None = None,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+        *,
+        cells: Tensor | None = None,
+        hierarchy: Hierarchy | None = None,
+    ) -> Tensor:
+        """Apply the model.
+
+        Args:
+            x: `(N, in_channels)` features, a `Data` or a `Batch`.
+            pos: `(N, D)` coordinates.
+            batch: `(N,)` cloud ids, in any order.
+            batch_size: Number of clouds, if the last ones are empty.
+            cells: `(N, 3)` integers from 0 up: each point's voxel. Without `pos`, points lie at their voxels' centres.
+            hierarchy: What `prepare` returned, in place of the last four.
+        """
+        return sharing.current().call(self._forward, *self._read(x, pos, batch, batch_size, cells, hierarchy))
+
+    def features(
+        self,
+        x: Points | None,
+        pos: Tensor | None = None,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+        *,
+        cells: Tensor | None = None,
+        hierarchy: Hierarchy | None = None,
+    ) -> list[Pooled]:
+        """Every stage's points and features, finest first. Each one's `unpool` leads to the points before it."""
+        rows, hierarchy = self._read(x, pos, batch, batch_size, cells, hierarchy)
+        stages = zip(hierarchy.levels, sharing.current().call(self._features, rows, hierarchy), strict=True)
+        count = None if hierarchy.batch is None else hierarchy.num_clouds
+        return [level.pooled(out).with_count(count) for level, out in stages]
+
+    def _stem(self) -> nn.Module:
+        """The module that reads the input features."""
+        raise NotImplementedError
+
+    def _grid(self) -> object:
+        """The settings that decide the voxels. A hierarchy must have been prepared with equal ones."""
+        raise NotImplementedError
+
+    def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
+        """Each stage's geometry, for one call unless it `is_kept`."""
+        raise NotImplementedError
+
+    def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
+        raise NotImplementedError
+
+    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _centres(self, cells: Tensor) -> Tensor:
+        """The coordinates of points that came as cells alone."""
+        return (cells + 0.5) * self.voxel_size
+
+    def _read(
+        self,
+        x: Points | None,
+        pos: Tensor | None,
+        batch: Tensor | None,
+        batch_size: int | None,
+        cells: Tensor | None,
+        hierarchy: Hierarchy | None,
+    ) -> tuple[Tensor, Hierarchy]:
+        """A call's features and their geometry, which is worked out unless it was given."""
+        if hierarchy is None:
+            return self._read_points(x, pos, batch, batch_size, cells, is_kept=False)
+        if pos is not None or batch is not None or batch_size is not None or cells is not None:
+            raise ValueError(
+                "`hierarchy` already holds `pos`, `batch`, `batch_size` and `cells`; pass those to `prepare`, "
+                "and leave them out here"
+            )
+        if not isinstance(hierarchy, Hierarchy):
+            raise TypeError(f"`hierarchy` must be what the model's `prepare` returns, got {describe(hierarchy)}")
+        if hierarchy.settings != self._grid():
+            raise ValueError(f"`hierarchy` was prepared with {hierarchy.settings}, but this model has {self._grid()}")
+        if self.in_channels == 0 and not isinstance(x, Tensor):
+            rows = torch.empty(hierarchy.pos.shape[0], 0, device=hierarchy.pos.device)
+        else:
+            read_tokens(x, self.in_channels, like=self._stem() if self.in_channels else None)
+            rows = features(cast(Points, x))
+        hierarchy.check_fits(rows, attribute(x, "pos"), attribute(x, "batch"))
+        if (count := cloud_count(x)) is not None:
+            hierarchy = replace(hierarchy, num_clouds=count)
+        return rows, hierarchy
+
+    def _read_points(
+        self,
+        x: Points | None,
+        pos: Tensor | None,
+        batch: Tensor | None,
+        batch_size: int | None,
+        cells: Tensor | None,
+        is_kept: bool,
+    ) -> tuple[Tensor, Hierarchy]:
+        """The features, which a hierarchy that `is_kept` does without, and a new hierarchy."""
+        pos = attribute(x, "pos", pos)
+        has_pos = pos is not None
+        if cells is not None:
+            if not isinstance(cells, Tensor) or cells.is_floating_point() or cells.dtype == torch.bool:
+                raise TypeError(f"`cells` must be a tensor of integers, got {describe(cells)}")
+            cells = read_cells("cells", cells)
+            pos = pos if has_pos else self._centres(cells)
+        channels = 0 if is_kept else self.in_channels
+        rows, pos, clouds = read_point_input(x, pos, batch, channels, batch_size, like=self._stem())
+        if cells is not None:
+            check_device("cells", cells, pos.device)
+            if cells.shape[0] != pos.shape[0]:
+                raise ValueError(f"`cells` must have a row for each of {pos.shape[0]} points, got {describe(cells)}")
+        if is_kept:  # The caller may change its tensors later.
+            pos, clouds = pos.clone(), clouds.copy_to(pos.device)
+        levels = self._levels(pos, clouds, cells, is_kept)
+        batch = None if clouds.is_single else clouds.batch
+        return rows, Hierarchy(levels, pos, batch, _count_clouds(clouds, levels[0]), self._grid(), has_pos)
+
+
+def _count_clouds(clouds: Clouds, level: Level) -> int:
+    """Without another host sync, if one of the level's patterns has read the ids."""
+    for each in clouds, *[part.query_clouds for part in level.parts.values() if isinstance(part, Pattern)]:
+        if (count := each.count_if_known(may_wait=False)) is not None:
+            return count
+    return clouds.count
