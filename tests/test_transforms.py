@@ -1,9 +1,18 @@
+import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Batch, Data
 
 import pointgraph as pg
-from pointgraph.transforms import KNNGraph, RadiusGraph, RandomCrop, SpatialSort, VoxelSubsample
+from pointgraph.transforms import (
+    HeightAboveGround,
+    KNNGraph,
+    RadiusGraph,
+    RandomCrop,
+    RemoveNoise,
+    SpatialSort,
+    VoxelSubsample,
+)
 from tests.reference import nearest, random_edges
 
 
@@ -72,3 +81,89 @@ def test_a_crop_is_a_square_around_one_of_its_points(dtype):
     assert len(crop.y) == 50 and crop.pos.equal(pos[is_inside]) and not crop.y.equal(RandomCrop(50)(data).y)
     assert (reach[:, is_inside].amax(1) <= reach[:, ~is_inside].amin(1)).any()
     assert RandomCrop(400)(data).pos.equal(pos)
+
+
+SELECTIONS = [SpatialSort(), VoxelSubsample(0.3), RandomCrop(25), RemoveNoise(max_share=0.05)]
+NAMES = "edge_of_flight_line", "is_edge", "scan_index", "face", "face_id", "batch_id", "adj", "adjusted", "node_time"
+FORMS = {
+    "tensor": lambda rows: rows,
+    "columns": lambda rows: torch.stack([rows, -rows], 1)[:, :, None],
+    "matrix": lambda rows: torch.stack([rows, -rows], 1),
+    "uint16": lambda rows: rows.to(torch.uint16),
+    "array": lambda rows: rows.numpy(force=True),
+    "strings": lambda rows: rows.numpy(force=True).astype(str),
+    "list": lambda rows: rows.tolist(),
+    "tuple": lambda rows: tuple(rows.tolist()),
+    "dict": lambda rows: {"inner": rows.numpy(force=True), "unit": "m"},
+}
+
+
+def scan(edges):
+    data = Data(pos=torch.rand(40, 3), row=torch.arange(40))
+    data.pos[7, 2] = -9
+    if edges is not None:
+        data.edge_index = random_edges(torch.zeros(40), count=edges)
+        data.edge_weight = data.edge_index[0].clone()
+    return data
+
+
+@pytest.mark.parametrize("transform", [*SELECTIONS, KNNGraph(2), RadiusGraph(0.3)], ids=repr)
+@pytest.mark.parametrize("edges", [None, 40, 90])
+def test_point_attributes_follow_their_points_whatever_their_names(transform, edges, recwarn):
+    for form in FORMS.values():
+        data = scan(edges)
+        data.update({name: form(data.row) for name in NAMES})
+        out = transform(data)
+        assert all(repr(out[name]) == repr(form(out.row)) for name in NAMES)
+        if transform in SELECTIONS:
+            assert not out.row.equal(data.row) and out.pos.equal(data.pos[out.row])
+            assert edges is None or out.edge_weight.equal(out.row[out.edge_index[0]])
+        else:
+            assert "edge_weight" not in out
+    assert not recwarn
+
+
+def test_a_doubtful_name_goes_with_the_points_and_is_reported():
+    data = scan(40)
+    data.edge_score = data.row
+    with pytest.warns(UserWarning, match="edge_score"):
+        out = SpatialSort()(data)
+    assert out.edge_score.equal(out.row)
+
+
+def test_attributes_of_other_shapes():
+    data, matrix = labelled(), torch.rand(40, 40).round()
+    data.face_corners, data.column_index, data.num_nodes = data.face.t(), data.y.repeat(2, 1), 40
+    data.adj, data.adj_t, data.x = matrix, matrix.t().to_sparse_csr(), matrix.to_sparse()
+    data.edge_names = [str(pair) for pair in data.edge_attr.tolist()]
+    out = RandomCrop(25)(data)
+    assert out.face_corners.equal(out.y[out.face].t()) and out.column_index.equal(out.y.repeat(2, 1))
+    assert out.adj.equal(matrix[out.y][:, out.y]) and out.adj_t.to_dense().equal(out.adj.t())
+    assert out.x.to_dense().equal(matrix[out.y]) and out.num_nodes == 25
+    assert out.edge_names == [str(pair) for pair in out.edge_attr.tolist()]
+
+
+def test_one_point_left_keeps_the_axis_of_an_array():
+    assert VoxelSubsample(9.0)(Data(pos=torch.rand(5, 3), color=np.ones((5, 3)))).color.shape == (1, 3)
+
+
+def two_fields():
+    """Level ground, and a small field 20 m under it, in shuffled rows."""
+    pos, batch = torch.rand(4030, 3) * torch.tensor([30, 30, 0.1]), 2 * (torch.arange(4030) >= 4000)
+    pos[4000:] = pos[4000:] * 0.03 + torch.tensor([15, 15, -20])
+    rows = torch.randperm(4030)
+    return Data(pos=pos[rows], batch=batch[rows], row=rows)
+
+
+def test_each_cloud_has_its_own_ground_and_noise():
+    data = two_fields()
+    assert HeightAboveGround()(data).x.abs().max() < 0.5
+    assert len(RemoveNoise()(data).pos) == 4030
+    data.pos[data.row == 5, 2] = -20
+    assert RemoveNoise()(data).row.equal(data.row[data.row != 5])
+
+
+def test_each_cloud_gets_its_own_crop():
+    assert RandomCrop(100)(two_fields()).batch.bincount().tolist() == [100, 0, 30]
+    unbatched = Data(**Batch.from_data_list([Data(pos=torch.rand(size, 3)) for size in (9, 3, 7)]).to_dict())
+    assert RandomCrop(5)(unbatched).ptr.tolist() == [0, 5, 8, 13]
