@@ -199,3 +199,42 @@ def test_ties_stay_in_bounds_when_a_point_wants_only_itself():
     program = "import pointgraph, torch; print(pointgraph.knn_graph(torch.zeros(11, 3), 1, loop=True).tolist())"
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"NUMBA_BOUNDSCHECK": "1"})
     assert json.loads(printed) == [list(range(11))] * 2
+
+
+def one_hot(count, dims):
+    return torch.eye(dims, dtype=torch.float64)[torch.randint(dims, (count,))]
+
+
+TIES = {
+    "zero rows": lambda count, dims: normal(count, dims) * (torch.rand(count, 1) > 0.3),
+    "all equal": lambda count, dims: normal(1, dims).repeat(count, 1),
+    "nearly zero rows": lambda count, dims: normal(count, dims) * torch.where(torch.rand(count, 1) > 0.2, 1, 1e-8),
+    "one-hot": one_hot,
+    "shifted one-hot": lambda count, dims: 3 * one_hot(count, dims) + 1e9,
+    "sparse bits": lambda count, dims: (torch.rand(count, dims) < 0.02).double(),
+}
+
+
+@pytest.mark.parametrize("ties", TIES)
+def test_tied_features_need_no_tree(ties, monkeypatch):
+    force(monkeypatch, "shortlist")
+    trees, (x, y) = record(monkeypatch, tree, "build"), TIES[ties](1400, 150).split(1300)
+    assert pg.knn_graph(x, 16).equal(by_axis(x, x, 16, loop=False).flip(0))
+    assert pg.knn(x, y, 16).equal(by_axis(x, y, 16))
+    assert pg.radius(x, y, 2**0.5, max_num_neighbors=70).equal(by_axis(x, y, 70, r=2**0.5))
+    assert not trees
+
+
+@pytest.mark.parametrize("scale", [1, 0.1, 80, 5001])
+@pytest.mark.parametrize("shift", [0, 0.3, 3001])
+def test_ties_that_float32_may_round(scale, shift, monkeypatch):
+    force(monkeypatch, "shortlist")
+    x = scale * (one_hot(2500, 90) + one_hot(2500, 90))
+    y = scale * one_hot(30, 90) + shift
+    assert pg.knn(x, y, 70).equal(by_axis(x, y, 70))
+
+
+def test_copies_are_counted_within_each_cloud(monkeypatch):
+    force(monkeypatch, "shortlist")
+    x, batch = SPREADS["piles"](300, 9), ragged([200, 0, 100], shuffle=True)[2]
+    assert pg.knn_graph(x, 5, batch).equal(by_axis(x, x, 5, batch, batch, loop=False).flip(0))

@@ -6,6 +6,7 @@ Candidates are ranked by (squared float64 distance, row), so the answer does not
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -14,7 +15,7 @@ from torch import Tensor
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel
 from pointgraph.kernels.cpu.runtime.target import REGISTERS
-from pointgraph.kernels.cpu.search import grouped, shortlist, single
+from pointgraph.kernels.cpu.search import copies, grouped, shortlist, single
 from pointgraph.kernels.cpu.search.job import OPEN, Job
 from pointgraph.kernels.operands import Search
 
@@ -24,6 +25,14 @@ _LEAF_POINTS_PER_QUERY = 4  # A leaf's size, for each point that there is to a q
 _TRIAL_QUERIES = 32
 _FEWEST_VISITED = 128  # By one query, in a tree that prunes well.
 _EDGES_PER_TASK = 2**17
+
+
+class Lists(NamedTuple):
+    """Query `q` has `counts[q]` neighbours, from `offsets[q]` on in `table`. A loop is not among them."""
+
+    offsets: ndarray
+    table: ndarray
+    counts: ndarray
 
 
 class _Searcher:
@@ -54,16 +63,18 @@ class _Searcher:
     @cached_property
     def packed(self) -> shortlist.Packed:
         points = self.request.points.numpy(force=True)
-        return shortlist.pack(points, self.ptr, tree.rows_of(self.request.layout, len(points)))
+        rows = tree.rows_of(self.request.layout, len(points))
+        most_copies = self.request.cap + 1  # One may be the query itself.
+        return shortlist.pack(points, *copies.keep_first(points, self.ptr, rows, most_copies))
 
     def run(self, job: Job) -> ndarray:
         """Do `job`, and return its counts."""
         if self.uses_products is None:
-            self.uses_products = self._products_are_cheaper(job)
+            self.uses_products = not job.by_row and self._products_are_cheaper(job)
         job.counts.fill(OPEN)
         if self.uses_products:
             shortlist.run(job, self.packed, self.query_ptr, self.query_rows)
-        elif self.leaf_size == grouped.LANES:
+        elif self.leaf_size == grouped.LANES and not job.by_row:
             grouped.run(job, self.forest, self.asking)
         if job.counts.min() == OPEN:
             rows = self.asking.rows
@@ -117,23 +128,40 @@ def _write_edges(
 
 def search(request: Search) -> Tensor | None:
     """The edges. Only another device's kernel ever declines."""
+    return _edges(request, find_lists(request))
+
+
+def ball_query(request: Search, skips_same_row: bool) -> Tensor:
+    """The edges to the lowest rows within the limit, in place of the nearest. Only this device has it."""
+    return _edges(request, find_lists(request, by_row=True, skips_same_row=skips_same_row))
+
+
+def find_lists(request: Search, by_row: bool = False, skips_same_row: bool = False) -> Lists:
+    """Each query's neighbours."""
     cap = min(request.cap, request.read(request.layout.ptr.diff().max()))
-    searcher, loop, skips_self = _Searcher(request), request.loop, request.queries is None
+    searcher, loop, points_ask = _Searcher(request), request.loop, request.queries is None
+    skips_self = points_ask or skips_same_row
     points, queries = request.points.numpy(force=True), searcher.queries.numpy(force=True)
     count, no_offsets, no_table = len(queries), np.empty(0, np.int64), np.empty(0, np.int32)
-    job = Job(points, queries, skips_self, request.limit, cap - loop, no_offsets, no_table, np.empty(count, np.int64))
+    counts = np.empty(count, np.int64)
+    job = Job(points, queries, skips_self, request.limit, by_row, cap - loop, no_offsets, no_table, counts)
 
     if request.limit < np.inf and cap > _COUNT_FIRST_ABOVE:
         capacity = searcher.run(job)
     else:
-        capacity = np.repeat(searcher.sizes - skips_self, searcher.query_counts)
+        capacity = np.repeat(searcher.sizes - points_ask, searcher.query_counts)
         if request.query_layout.order is not None:
             capacity[searcher.query_rows] = capacity.copy()
     offsets = np.zeros(count + 1, np.int64)
     np.cumsum(np.minimum(capacity, job.cap), out=offsets[1:])
     request.check_size(int(offsets[-1]) + loop * count)
     table = np.empty(offsets[-1], np.int32)
-    counts = searcher.run(job._replace(offsets=offsets, table=table))
+    return Lists(offsets, table, searcher.run(job._replace(offsets=offsets, table=table)))
+
+
+def _edges(request: Search, lists: Lists) -> Tensor:
+    offsets, table, counts = lists
+    count, loop = len(counts), request.loop
     ends = np.cumsum(counts + loop)
     edges = request.new_edges(int(ends[-1]))
     sides = edges[request.query_side], edges[1 - request.query_side]

@@ -147,7 +147,7 @@ def _count(start: int, stop: int, job: Job, forest: Forest, asking: Forest, firs
 
 @Kernel
 def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, firsts: ndarray, dims: int) -> None:
-    points, queries, skips_self, limit, cap, offsets, table, counts = job
+    points, queries, skips_self, limit, _, cap, offsets, table, counts = job
     ptr, roots, rows, axes, boxes, splits = forest
     stack, group = np.empty((MAX_DEPTH, 3), np.int64), aligned_empty(dims, 2 * LANES, np.float64)
     longest, slots = min(max(cap, 1), LONGEST_LIST) + skips_self + _MANY_SPARE_RANKS, _FEWEST_SLOTS

@@ -4,7 +4,8 @@ With each cloud centred and scaled, `|q|² + |p|² - 2 q·p` is within `c (|q|²
 where `c = t / (1 - t)` and `t = (D + 12) / 2²⁴`. That allows D roundings for the product, summed in any order, 4 for
 the coordinates, 1 for `|p|²`, 2 for adding it and 2 for a threshold. As `|p|² <= 2 |q|² + 2 d`, the error is at most
 `_slack` of either the estimate or `d`. Only points that this cannot rule out are kept, and only those that it cannot
-order get exact distances. A query with very many of them stays open.
+order get exact distances. A query that needs those for much of its cloud stays open. Small whole numbers, such as
+one-hot features, tie that often, but their estimates are exact already.
 
 The products are this library's own, so no setting of torch lowers their precision.
 """
@@ -21,7 +22,7 @@ from pointgraph.kernels.cpu.ranking import select, sort
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
 from pointgraph.kernels.cpu.runtime.simd import bits, full, load, store, where
 from pointgraph.kernels.cpu.runtime.threads import available
-from pointgraph.kernels.cpu.search.job import OPEN, Job, squared_distance
+from pointgraph.kernels.cpu.search.job import OPEN, Job
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, cloud_of, first_runs
 from pointgraph.kernels.memory import empty
 
@@ -29,38 +30,54 @@ MAX_DIMS = 2**16
 """Up to here `c` is small, and no estimate overflows."""
 _QUERIES_AT_ONCE, _COLUMNS = 48, 1024  # The scores of these queries for this many points stay in one core's cache.
 _PANELS_AT_ONCE = _COLUMNS // LANES
-_SPARE = 64  # A query stays open if twice what it wants, and this many more, may be its nearest.
+_SPARE = 64  # Exact distances thin out a list that is this much longer than twice what its query wants.
+_MOST_EXACT_SHARE = 0.25  # Of a cloud. Past it, the tree's vectors get exact distances faster.
+_LARGEST_WHOLE_NORM = 2**22  # Squared. Up to here, float32 holds every partial sum of a score of whole numbers.
 _FARTHEST_QUERY = 1e30  # Squared, in its cloud's frame. Farther ones could overflow float32, and stay open.
 _COORDINATES_PER_TASK, _PRODUCTS_PER_TASK = 2**16, 2**23
 
 
 class Packed(NamedTuple):
-    """Each cloud in a frame of its own, where no coordinate is far above 1, in panels of `LANES` points."""
+    """Each cloud in a frame of its own, where coordinates are small, in panels of `LANES` points."""
 
     ptr: ndarray
     rows: ndarray
+    places: ndarray
+    """`(N,)` the place of each row, or -1 if it was left out."""
     first_panels: ndarray
     centres: ndarray
     """`(B, D)` each frame's origin."""
     extents: ndarray
     """`(B,)` each frame's unit of length."""
+    are_whole: ndarray
+    """`(B,)` whether a cloud is of small whole numbers, which its frame then keeps whole."""
     panels: ndarray
     """`(P, D, LANES)` float32 coordinates."""
     norms: ndarray
     """`(P, LANES)` their squared lengths, and infinity past a cloud's end."""
 
 
+@helper
+def _is_whole(source: ndarray, row: int) -> bool:
+    axis = 0
+    while axis < source.shape[1] and source[row, axis] == np.floor(source[row, axis]):
+        axis += 1
+    return axis == source.shape[1]
+
+
 @Kernel
 def _find_frames(start: int, stop: int, points: ndarray, packed: Packed) -> None:
-    ptr, rows, _, centres, extents, _, _ = packed
+    ptr, rows, _, _, centres, extents, are_whole, _, _ = packed
     dims = np.uint64(points.shape[1])
     total, spread = np.empty(dims), np.empty(dims)
     for cloud in range(start, stop):
         if ptr[cloud] == ptr[cloud + 1]:
             continue
         total[:], spread[:], anchor = 0, 0, np.uint32(rows[ptr[cloud]])
+        is_whole = True
         for place in range(ptr[cloud], ptr[cloud + 1]):
             row = np.uint32(rows[place])
+            is_whole = is_whole and _is_whole(points, row)
             for axis in range(dims):
                 offset = points[row, axis] - points[anchor, axis]
                 total[axis] += offset
@@ -69,6 +86,10 @@ def _find_frames(start: int, stop: int, points: ndarray, packed: Packed) -> None
         for axis in range(dims):
             centres[cloud, axis] = points[anchor, axis] + total[axis] / (ptr[cloud + 1] - ptr[cloud])
             extents[cloud] = max(extents[cloud], spread[axis])
+        if is_whole and dims * (2 * extents[cloud]) ** 2 <= _LARGEST_WHOLE_NORM:
+            are_whole[cloud], extents[cloud] = True, 1
+            for axis in range(dims):
+                centres[cloud, axis] = np.rint(centres[cloud, axis])
 
 
 @routine
@@ -90,7 +111,7 @@ def _squared_length(rows: ndarray, row: int) -> float:
 
 @Kernel
 def _pack(start: int, stop: int, points: ndarray, packed: Packed) -> None:
-    ptr, rows, first_panels, centres, extents, panels, norms = packed
+    ptr, rows, _, first_panels, centres, extents, _, panels, norms = packed
     dims = points.shape[1]
     moved, sums = aligned_empty(LANES, dims, np.float32), np.empty(LANES)
     for panel in range(start, stop):
@@ -115,14 +136,15 @@ class _Scale(NamedTuple):
     unit: float
     least_slack: float
     growth: float
+    is_exact: bool
 
 
 @helper
-def _scale(norm: float, extent: float, dims: int) -> _Scale:
+def _scale(norm: float, extent: float, dims: int, is_exact: bool) -> _Scale:
     rounding, unit = (dims + 12) * 2.0**-24, extent**2
     share = rounding / (1 - 3 * rounding)  # c / (1 - 2 c)
     underflow = dims * (1e-20 * unit + 1e-300)  # In float32, and in the exact distance.
-    return _Scale(norm, unit, 3 * share * norm * unit + underflow, 2 * share)
+    return _Scale(norm, unit, 3 * share * norm * unit + underflow, 2 * share, is_exact)
 
 
 @helper
@@ -187,19 +209,45 @@ def _trim(scale: _Scale, keys: ndarray, rows: ndarray, count: int, wanted: int) 
 
 
 @routine
+def _make_exact(job: Job, query_row: int, keys: ndarray, rows: ndarray, begin: int, end: int) -> None:
+    """Replace estimates by `squared_distance`. Each sum waits for its last term, so four run side by side."""
+    points, query = job.points, job.queries[query_row]
+    for first in range(begin, end, 4):
+        second, third, fourth = min(first + 1, end - 1), min(first + 2, end - 1), min(first + 3, end - 1)
+        a, b, c, d = np.uint32(rows[first]), np.uint32(rows[second]), np.uint32(rows[third]), np.uint32(rows[fourth])
+        to_a = to_b = to_c = to_d = 0.0
+        for axis in range(np.uint64(len(query))):
+            to_a += (query[axis] - points[a, axis]) ** 2
+            to_b += (query[axis] - points[b, axis]) ** 2
+            to_c += (query[axis] - points[c, axis]) ** 2
+            to_d += (query[axis] - points[d, axis]) ** 2
+        keys[first], keys[second], keys[third], keys[fourth] = to_a, to_b, to_c, to_d
+
+
+@routine
+def _break_ties(
+    job: Job, query_row: int, scale: _Scale, keys: ndarray, rows: ndarray, count: int, wanted: int
+) -> float:
+    """Move the nearest `wanted` to the front. Returns a bound on the estimate of any later row that beats them."""
+    if not scale.is_exact:
+        _make_exact(job, query_row, keys, rows, 0, count)
+    select(keys, rows, 0, count, wanted - 1)
+    return keys[wanted - 1] if scale.is_exact else _ceiling(scale, keys[wanted - 1])
+
+
+@routine
 def _put_in_order(
     job: Job, query_row: int, scale: _Scale, keys: ndarray, rows: ndarray, count: int, wanted: int, stack: ndarray
 ) -> int:
     """Sort the nearest `wanted` as exact distances would. Returns how many of them are within the limit."""
     sort(keys, rows, count, stack)
     first = 0
-    while first < min(count, wanted):
+    while first < min(count, wanted) and not scale.is_exact:
         end = first + 1
         while end < count and keys[end] - _slack(scale, keys[end]) <= _ceiling(scale, keys[end - 1]):
             end += 1
         if end - first > 1 or _ceiling(scale, keys[first]) >= job.limit:
-            for place in range(first, end):
-                keys[place] = squared_distance(job.points, rows[place], job.queries, query_row, job.points.shape[1])
+            _make_exact(job, query_row, keys, rows, first, end)
             sort(keys[first:], rows[first:], end - first, stack)
         first = end
     count = min(count, wanted)
@@ -219,13 +267,14 @@ def _search(
     first_blocks: ndarray,
     block_size: int,
 ) -> None:
-    _, queries, skips_self, limit, cap, offsets, table, counts = job
-    ptr, rows, first_panels, centres, extents, panels, norms = packed
+    _, queries, skips_self, limit, _, cap, offsets, table, counts = job
+    ptr, rows, places, first_panels, centres, extents, are_whole, panels, norms = packed
     dims, counting = queries.shape[1], len(offsets) == 0
     moved = aligned_empty(block_size, dims, np.float32)
     scores = aligned_empty(block_size, _COLUMNS + LANES, np.float32)  # The last columns are scratch space.
     lengths, bounds = np.empty(block_size), np.empty(block_size)
     wants, held = np.empty(block_size, np.int64), np.empty(block_size, np.int64)
+    are_exact, exact_left = np.empty(block_size, np.bool_), np.empty(block_size)
     stack, zeros = np.empty((MAX_DEPTH, 2), np.int64), full(scores, LANES, 0)
     keys, found = np.empty((block_size, 0)), np.empty((block_size, 0), np.int32)
 
@@ -239,7 +288,10 @@ def _search(
             lengths[query] = _squared_length(moved, query) / 4
             wants[query] = cap if counting else offsets[query_row + 1] - offsets[query_row]
             held[query] = 0 if lengths[query] < _FARTHEST_QUERY else OPEN
-            bounds[query] = _ceiling(_scale(lengths[query], extent, dims), limit)
+            is_small = are_whole[cloud] and lengths[query] <= _LARGEST_WHOLE_NORM
+            are_exact[query] = is_small and _is_whole(queries, query_row)
+            exact_left[query] = max(_MOST_EXACT_SHARE * (ptr[cloud + 1] - ptr[cloud]), _COLUMNS)
+            bounds[query] = _ceiling(_scale(lengths[query], extent, dims, are_exact[query]), limit)
             room = max(room, _COLUMNS + (0 if counting else 2 * wants[query] + _SPARE))
         if keys.shape[1] < room:
             keys, found = np.empty((block_size, room)), np.empty((block_size, room), np.int32)
@@ -257,9 +309,13 @@ def _search(
                 count, wanted, bound = held[query], wants[query], bounds[query]
                 if count == OPEN or not wanted:
                     continue
-                scale, own_keys, own_rows = _scale(lengths[query], extent, dims), keys[query], found[query]
-                own = first_query + query - first_place
-                if skips_self and 0 <= own < span * LANES:
+                scale, query_row = (
+                    _scale(lengths[query], extent, dims, are_exact[query]),
+                    query_rows[first_query + query],
+                )
+                own_keys, own_rows = keys[query], found[query]
+                own = places[query_row] - first_place if skips_self else -1
+                if 0 <= own < span * LANES:
                     scores[query, own] = np.inf
                 if not count and not counting:
                     high = _estimate(scale, _high_score(scores, query, span, wanted, own_keys, own_rows))
@@ -270,13 +326,17 @@ def _search(
                 count += found_now
                 if not counting and count > 2 * wanted:
                     count, bound = _trim(scale, own_keys, own_rows, count, wanted)
-                    count = OPEN if count > 2 * wanted + _SPARE else count
+                if not counting and count > 2 * wanted + _SPARE:
+                    exact_left[query] -= 0 if scale.is_exact else count
+                    if exact_left[query] >= 0:
+                        bound = _break_ties(job, query_row, scale, own_keys, own_rows, count, wanted)
+                    count = wanted if exact_left[query] >= 0 else OPEN
                 held[query], bounds[query] = count, min(bound, bounds[query])
 
         for query in range(used):
             query_row, count = query_rows[first_query + query], held[query]
             if count > 0 and not counting:
-                scale = _scale(lengths[query], extent, dims)
+                scale = _scale(lengths[query], extent, dims, are_exact[query])
                 count = _put_in_order(job, query_row, scale, keys[query], found[query], count, wants[query], stack)
                 for rank in range(count):
                     table[offsets[query_row] + rank] = found[query, rank]
@@ -288,7 +348,10 @@ def pack(points: ndarray, ptr: ndarray, rows: ndarray) -> Packed:
     (count, dims), clouds, first_panels = points.shape, len(ptr) - 1, first_runs(ptr, LANES)
     panels = empty((first_panels[-1], dims, LANES), torch.from_numpy(points), torch.float32).numpy()
     norms = np.empty((len(panels), LANES), np.float32)
-    packed = Packed(ptr, rows, first_panels, np.zeros((clouds, dims)), np.ones(clouds), panels, norms)
+    places = np.full(count, -1, np.int32)
+    places[rows] = np.arange(len(rows), dtype=np.int32)
+    frames = np.zeros((clouds, dims)), np.ones(clouds), np.zeros(clouds, np.bool_)
+    packed = Packed(ptr, rows, places, first_panels, *frames, panels, norms)
     _find_frames.parallel(clouds, 1 + clouds * _COORDINATES_PER_TASK // (count * dims), points, packed)
     _pack.parallel(len(panels), 1 + _COORDINATES_PER_TASK // (LANES * dims), points, packed)
     return packed
