@@ -15,6 +15,11 @@ from benchmarks.timing import Contest
 
 SMALL_CLOUDS = "1,000 clouds of 64 to 256"
 SCANS = "tile", "sparse aerial", "terrestrial", "sweep", "room"
+TIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "5% of them zero": lambda x: x * (torch.rand(len(x), 1) > 0.05),
+    "all equal": torch.ones_like,
+    "of sparse bits": lambda x: (x > 1.5).float(),
+}
 
 
 def _clouds(source: str) -> tuple[Tensor, Tensor | None, list[np.ndarray]]:
@@ -53,7 +58,7 @@ def knn(source: str, through_pyg: bool = False) -> Contest:
     return Contest(partial(knn_graph, pos, 16, batch, loop=True), peers, (2, None))
 
 
-def radius(source: str) -> Contest:
+def radius(source: str, through_pyg: bool = False) -> Contest:
     """The radius is the median distance to the 16th neighbour, and the cap is 32."""
     import torch_cluster
 
@@ -61,7 +66,21 @@ def radius(source: str) -> Contest:
     neighbor, point = pg.knn_graph(pos, 16, batch)[:, 15::16]
     arguments = pos, float((pos[neighbor] - pos[point]).norm(dim=1).median()), batch, True
     peer = partial(torch_cluster.radius_graph, *arguments, num_workers=torch.get_num_threads())
-    return Contest(partial(pg.radius_graph, *arguments), {"torch_cluster": peer}, (2, None))
+    pg.patch_pyg()
+    radius_graph = pyg.radius_graph if through_pyg else pg.radius_graph
+    return Contest(partial(radius_graph, *arguments), {"torch_cluster": peer}, (2, None))
+
+
+def ball_query() -> Contest:
+    """PointNet++'s first layer: 512 centres in each of 32 surfaces of 1,024 points. Most balls pass the cap of 32."""
+    import torch_cluster
+
+    pos, batch = torch.nn.functional.normalize(torch.randn(32 * 1024, 3)), torch.arange(32).repeat_interleave(1024)
+    centres = pg.fps(pos, batch)
+    arguments = pos, pos[centres], 0.4, batch, batch[centres], 32, torch.get_num_threads()
+    pg.patch_pyg()
+    peers = {"torch_cluster": partial(torch_cluster.radius, *arguments)}
+    return Contest(partial(pyg.radius, *arguments), peers, (1, None))
 
 
 def farthest(source: str) -> Contest:
@@ -83,6 +102,13 @@ def features(channels: int) -> Contest:
     peers = {"`cdist` and `topk`": lambda: torch.cdist(x, x).topk(20, largest=False)}
     target = 2 if channels <= 64 else 1.2
     return Contest(partial(pg.knn_graph, x.flatten(0, 1), 20, batch, loop=True), peers, (target, None))
+
+
+def tied_features(make: Callable[[Tensor], Tensor]) -> Contest:
+    """8,000 rows of 64 channels, and k = 16, beside the same search of distinct rows."""
+    distinct = torch.randn(8000, 64)
+    peers = {"ours, on distinct rows": partial(pg.knn_graph, distinct, 16)}
+    return Contest(partial(pg.knn_graph, make(distinct), 16), peers, (0.67, None))
 
 
 def few_queries() -> Contest:
@@ -116,8 +142,11 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     **{f"`knn_graph`, {name}": partial(knn, name) for name in (*SCANS, SMALL_CLOUDS)},
     "`knn_graph`, tile 2, PyG's after `patch_pyg`": partial(knn, "tile 2", through_pyg=True),
     **{f"`knn_graph`, 8 clouds of 1,024, {width} channels": partial(features, width) for width in (64, 256)},
+    **{f"`knn_graph`, 8,000 feature rows, {name}": partial(tied_features, make) for name, make in TIES.items()},
     "`knn`, 16 queries in 100,000 points, k = 2,000": few_queries,
     **{f"`radius_graph`, {name}": partial(radius, name) for name in ("tile", "sweep", SMALL_CLOUDS)},
+    "`radius_graph`, tile 2, PyG's after `patch_pyg`": partial(radius, "tile 2", through_pyg=True),
+    "`radius`, 32 clouds of 1,024, PyG's after `patch_pyg`": ball_query,
     **{f"`fps`, {name}": partial(farthest, name) for name in ("tile", "sweep", "room", SMALL_CLOUDS)},
     "`VoxelPool`, tile at 50 cm": partial(pooling, "tile", 0.5),
 }

@@ -5,22 +5,34 @@ They call `torch.ops.pyg.*` behind flags in `torch_geometric.typing`. The functi
 
 import math
 from collections.abc import Callable
+from importlib import import_module
 
 import torch
 import torch_geometric.typing
 from torch import Tensor
 
 from pointgraph import geometry
-from pointgraph.geometry.points import check_points
+from pointgraph.geometry.ball_query import ball_query
+from pointgraph.geometry.neighbors import check_radius
+from pointgraph.geometry.points import as_points, check_points
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.runtime.operators import unknown_size
+
+_BATCH_READERS = {
+    "WITH_KNN": ("pool", "conv.edge_conv", "conv.gravnet_conv", "conv.x_conv"),
+    "WITH_RADIUS": ("pool",),
+    "WITH_FPS": ("pool",),
+    "WITH_NEAREST": ("pool",),
+}
+"""By PyG's flag: the modules of `torch_geometric.nn` that turn `batch` into bounds for its operator."""
 
 
 def patch_pyg() -> None:
     """Make PyG's own point-cloud functions run on this library's geometry, where they would need `pyg-lib`.
 
     That covers `knn`, `knn_graph`, `radius`, `radius_graph`, `fps`, `nearest`, `knn_interpolate` and `voxel_grid`, and
-    the layers and transforms built on them, even if they were imported earlier. `batch` must be sorted, as PyG demands.
-    A radius search that hits its cap keeps the nearest points.
+    the layers and transforms built on them, even if they were imported earlier. PyG needs a sorted `batch`, and
+    any other is refused. As in `pyg-lib`'s CUDA kernel, a radius search that hits its cap keeps the lowest rows.
 
     It lasts for this process and its forks, can be called again, and leaves whatever a real `pyg-lib` provides alone.
     """
@@ -28,6 +40,31 @@ def patch_pyg() -> None:
         if not getattr(torch_geometric.typing, flag):
             torch.library.custom_op(f"pyg::{name}", function, mutates_args=()).register_fake(fake)
             setattr(torch_geometric.typing, flag, True)
+            for module in _BATCH_READERS.get(flag, ()):
+                vars(import_module(f"torch_geometric.nn.{module}"))["index2ptr"] = _index2ptr
+
+
+def _index2ptr(index: Tensor, size: int | None = None) -> Tensor:
+    """For PyG's function, which takes any `batch` for sorted. The operators see only its result, so it must check."""
+    return torch.ops.pointgraph_pyg.batch_to_ptr(index, size)
+
+
+@torch.library.custom_op("pointgraph_pyg::batch_to_ptr", mutates_args=())
+def _batch_to_ptr(batch: Tensor, batch_size: int | None) -> Tensor:
+    """An operator, so that PyG's layers still compile and script."""
+    ptr, order = Clouds(batch, batch.numel(), batch.device, batch_size).layout
+    if order is not None:
+        row = int((batch.diff() < 0).nonzero()[0]) + 1
+        raise ValueError(
+            f"PyG needs a sorted `batch`, but it falls at row {row}; sort the points by `batch`, "
+            "or call pointgraph's own functions, which take any order"
+        )
+    return ptr
+
+
+@_batch_to_ptr.register_fake
+def _fake_ptr(batch: Tensor, batch_size: int | None) -> Tensor:
+    return batch.new_empty(unknown_size(minimum=1) if batch_size is None else batch_size + 1, dtype=torch.long)
 
 
 def _knn(
@@ -41,8 +78,25 @@ def _knn(
 ) -> Tensor:
     batch_x, batch_y = _cloud_ids(ptr_x, x), _cloud_ids(ptr_y, y)
     if _same(x, y) and _same(ptr_x, ptr_y):  # PyG's `knn_graph` counts on each point finding itself, twins or not.
-        return geometry.knn_graph(x, k, batch_x, loop=True, flow="target_to_source", cosine=cosine)
+        pairs = geometry.knn_graph(x, k, batch_x, loop=True, flow="target_to_source", cosine=cosine)
+        _move_loops_behind_twins(pairs, as_points("x", x), min(k, len(x)))
+        return pairs
     return geometry.knn(x, y, k, batch_x, batch_y, cosine)
+
+
+def _move_loops_behind_twins(pairs: Tensor, x: Tensor, k: int) -> None:
+    """`pyg-lib` lists identical points by row, not the query first, and `XConv` reads its neighbours in order."""
+    queries, neighbors = pairs
+    rows = torch.arange(len(x), device=x.device)
+    places = rows * k if len(queries) == len(x) * k else torch.searchsorted(queries, rows)
+    while len(rows):
+        behind = (places + 1).clamp_(max=len(queries) - 1)
+        others = neighbors.index_select(0, behind)
+        alike = (x[:, 0].index_select(0, others) == x[:, 0].index_select(0, rows)).nonzero()[:, 0]  # Rules out most.
+        rows, others, behind = rows[alike], others[alike], behind[alike]
+        moves = (others < rows) & (queries[behind] == rows) & (x[others] == x[rows]).all(1)
+        rows, places = rows[moves], behind[moves]
+        neighbors[places - 1], neighbors[places] = others[moves], rows
 
 
 def _radius(
@@ -56,14 +110,8 @@ def _radius(
     ignore_same_index: bool = False,
 ) -> Tensor:
     batch_x, batch_y = _cloud_ids(ptr_x, x), _cloud_ids(ptr_y, y)
-    if _same(x, y) and _same(ptr_x, ptr_y):
-        return geometry.radius_graph(x, r, batch_x, not ignore_same_index, max_num_neighbors, "target_to_source")
-    if not ignore_same_index:
-        return geometry.radius(x, y, r, batch_x, batch_y, max_num_neighbors)
-    pairs = geometry.radius(x, y, r, batch_x, batch_y, max_num_neighbors + 1)
-    pairs = pairs[:, pairs[0] != pairs[1]].contiguous()
-    ranks = torch.arange(pairs.shape[1], device=x.device) - torch.searchsorted(pairs[0], pairs[0])
-    return pairs[:, ranks < max_num_neighbors].contiguous()
+    r, cap = check_radius(r, max_num_neighbors)
+    return ball_query(x, y, r, batch_x, batch_y, cap, skips_same_row=ignore_same_index)
 
 
 def _fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True) -> Tensor:

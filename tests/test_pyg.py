@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from torch_geometric import nn, transforms
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import fps, knn, knn_graph, knn_interpolate, nearest, radius, radius_graph, voxel_grid
 
+import pointgraph as pg
 from pointgraph.pyg import patch_pyg
 from tests import reference
 from tests.reference import close, ragged
@@ -23,6 +25,16 @@ def patched(monkeypatch):
     for flag in FLAGS:
         monkeypatch.setattr(torch_geometric.typing, flag, False)
     patch_pyg()
+
+
+def first_in_radius(x, y, r, cap, batch_x=None, batch_y=None, loop=True):
+    """As the CUDA kernel goes through the rows of `x`, until it has `cap`."""
+    is_near = (y.double()[:, None] - x.double()).square().sum(2) < r * r
+    if batch_x is not None:
+        is_near &= batch_y[:, None] == batch_x
+    if not loop:
+        is_near &= torch.arange(len(y))[:, None] != torch.arange(len(x))
+    return (is_near & (is_near.cumsum(1) <= cap)).nonzero().t()
 
 
 def two_sets():
@@ -56,7 +68,7 @@ def test_searches_between_two_sets():
     x, y, batch_x, batch_y = two_sets()
     assert knn(x, y, 4).equal(reference.nearest(x, y, 4))
     assert knn(x, y, 4, batch_x.int(), batch_y.int()).equal(reference.nearest(x, y, 4, batch_x, batch_y))
-    assert radius(x, y, 0.5, batch_x, batch_y, 6).equal(reference.nearest(x, y, 6, batch_x, batch_y, 0.5))
+    assert radius(x, y, 0.5, batch_x, batch_y, 6).equal(first_in_radius(x, y, 0.5, 6, batch_x, batch_y))
     unit = torch.nn.functional.normalize
     assert knn(x, y, 4, cosine=True).equal(reference.nearest(unit(x), unit(y), 4))
 
@@ -71,7 +83,68 @@ def test_graphs(loop):
     x, _, batch, _ = two_sets()
     assert knn_graph(x, 4, batch, loop).equal(reference.nearest(x, x, 4, batch, batch, loop=loop).flip(0))
     edges = radius_graph(x, 0.5, batch, loop, 6, "target_to_source", batch_size=6)
-    assert edges.equal(reference.nearest(x, x, 6, batch, batch, 0.5, loop))
+    assert edges.equal(first_in_radius(x, x, 0.5, 6, batch, batch, loop))
+    assert radius_graph(x, 0.5, batch, loop, 6).equal(edges.flip(0))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, pg.disable_kernels])
+@pytest.mark.parametrize("cap", [1, 5, 70, 10**12])
+@pytest.mark.parametrize("dims", [1, 3, 8])
+def test_a_capped_radius_keeps_the_lowest_rows(dims, cap, mode):
+    batch_x, batch_y = ragged([256, 0, 1, 90])[2], ragged([40, 3, 2, 9, 4])[2]
+    x, y = torch.randint(8, (347, dims)).float(), 8 * torch.rand(58, dims)
+    x = x[x[:, 0].argsort()] if cap == 5 else x
+    with mode():
+        for r in 0.0, 2.0, 7.0, torch.inf:
+            assert radius(x, y, r, batch_x, batch_y, cap).equal(first_in_radius(x, y, r, cap, batch_x, batch_y))
+        edges = radius_graph(x, 3.0, batch_x, max_num_neighbors=cap)
+        assert edges.equal(first_in_radius(x, x, 3.0, cap, batch_x, batch_x, loop=False).flip(0))
+        assert radius(x, y[:2], 5.0, max_num_neighbors=cap).equal(first_in_radius(x, y[:2], 5.0, cap))
+
+
+@pytest.mark.triton
+def test_a_capped_radius_on_the_gpus_search(triton_kernels):
+    x, y, batch_x, batch_y = two_sets()
+    assert radius(x, y, 0.7, batch_x, batch_y, 4).equal(first_in_radius(x, y, 0.7, 4, batch_x, batch_y))
+
+
+def test_a_radius_around_everything_is_not_quadratic():
+    edges = radius_graph(torch.rand(100_000, 3), 9.0, max_num_neighbors=2)
+    assert edges[0, :6].tolist() == [1, 2, 0, 2, 0, 1] and edges[0, 6:].equal(torch.arange(2).repeat(99_997))
+
+
+def test_identical_points_are_listed_by_row():
+    x, batch = torch.rand(20, 3).repeat(3, 1)[torch.randperm(60)], torch.arange(60) // 59
+    assert knn(x, x, 5, batch, batch).equal(reference.nearest(x, x, 5, batch, batch))
+
+
+UNSORTED_CALLS = {
+    "knn": lambda x, batch: knn(x, x, 2, batch, batch.sort().values),
+    "knn's queries": lambda x, batch: knn(x, x, 2, batch.sort().values, batch),
+    "knn_graph": lambda x, batch: knn_graph(x, 2, batch),
+    "radius": lambda x, batch: radius(x, x, 0.5, batch, batch),
+    "radius_graph": lambda x, batch: radius_graph(x, 0.5, batch),
+    "fps": fps,
+    "nearest": lambda x, batch: nearest(x, x, batch, batch),
+    "knn_interpolate": lambda x, batch: knn_interpolate(x, x, x, batch, batch),
+    "DynamicEdgeConv": lambda x, batch: nn.DynamicEdgeConv(torch.nn.Linear(6, 4), 2)(x, batch),
+    "GravNetConv": lambda x, batch: nn.GravNetConv(3, 4, 2, 2, 2)(x, batch),
+    "XConv": lambda x, batch: nn.XConv(3, 4, 3, 2, hidden_channels=2)(x, x, batch),
+    "KNNGraph": lambda x, batch: transforms.KNNGraph(2)(Data(pos=x, batch=batch)),
+}
+
+
+@pytest.mark.parametrize("name", UNSORTED_CALLS)
+def test_an_unsorted_batch_is_refused(name):
+    with pytest.raises(ValueError, match="sorted `batch`, but it falls at row 2"):
+        UNSORTED_CALLS[name](torch.rand(10, 3), torch.arange(10) % 2)
+
+
+@pytest.mark.slow
+def test_patched_layers_still_script_and_compile():
+    (x, _, batch), conv = ragged([20, 9]), nn.DynamicEdgeConv(torch.nn.Linear(32, 8), k=4)
+    assert torch.jit.script(knn_graph)(x, 3, batch).equal(knn_graph(x, 3, batch))
+    close(torch.compile(conv, backend="aot_eager")(x, batch), conv(x, batch))
 
 
 def test_identical_points_get_exactly_k_neighbours():
@@ -82,7 +155,7 @@ def test_identical_points_get_exactly_k_neighbours():
 def test_ignoring_the_same_index_between_two_sets():
     x = torch.arange(4.0)[:, None]
     pairs = torch.ops.pyg.radius(x, torch.tensor([[0.1], [2.9]]), None, None, 9.0, 2, 1, True)
-    assert pairs.tolist() == [[0, 0, 1, 1], [1, 2, 3, 2]]
+    assert pairs.tolist() == [[0, 0, 1, 1], [1, 2, 0, 2]]
 
 
 def test_fps():
@@ -119,6 +192,8 @@ def test_no_points():
     [
         (lambda x: knn_graph(x, 2, torch.zeros(3, dtype=torch.long)), "one cloud id for each of the 4 points"),
         (lambda x: knn(x, x, 2, torch.arange(4)), "both `batch_x` and `batch_y`"),
+        (lambda x: fps(x, torch.arange(4), batch_size=2), "only 2 clouds"),
+        (lambda x: knn_graph(x, 2, torch.arange(4) - 1), "must not be negative"),
         (lambda x: radius_graph(x * torch.nan, 1.0), "NaN"),
         (lambda x: nearest(x, x[:2], torch.arange(4), torch.arange(2)), "2 points of `x` are in a cloud"),
         (lambda x: voxel_grid(x * torch.nan, 1.0), "NaN"),

@@ -149,9 +149,10 @@ def check_radius(r: float, max_num_neighbors: int | None) -> tuple[float, int]:
     return float(r), MAX_INDEX if max_num_neighbors is None else check_count("max_num_neighbors", max_num_neighbors)
 
 
-def _pairs(
-    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None, wanted: Wanted
-) -> Tensor:
+def read_pair(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
+) -> tuple[Tensor, Clouds, Tensor, Clouds]:
+    """`read_points` of the points and of the queries, which must fit each other."""
     x, clouds = read_points(x, batch_x, batch_size, ("x", "batch_x"))
     y, query_clouds = read_points(y, batch_y, batch_size, ("y", "batch_y"))
     check_device("y", y, x.device)
@@ -159,6 +160,13 @@ def _pairs(
         raise ValueError(f"`x` and `y` must have the same number of columns, got {x.shape[1]} and {y.shape[1]}")
     if (batch_x is None or batch_y is None) and (count := max(clouds.count, query_clouds.count)) > 1:
         raise ValueError(f"there are {count} clouds, so both `batch_x` and `batch_y` are needed")
+    return x, clouds, y, query_clouds
+
+
+def _pairs(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None, wanted: Wanted
+) -> Tensor:
+    x, clouds, y, query_clouds = read_pair(x, y, batch_x, batch_y, batch_size)
     return search_edges(x, clouds.layout, y, query_clouds.layout, wanted, loop=False, query_side=0, name="x")
 
 
