@@ -5,7 +5,7 @@ just by passing its tensors on, and a layer that is given other tensors prepares
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import torch
@@ -34,21 +34,21 @@ class Prepared:
         self.runs_user_code = False
         self.autograd_state: object = None
 
-    def call(self, function: Callable[..., Result], *arguments: object, **keywords: object) -> Result:
-        """Call a layer, or a function that calls layers, with this as the thread's prepared object."""
+    def call(self, function: Callable[..., Result], is_users: bool, *arguments: object, **keywords: object) -> Result:
+        """Call a layer, or a function that calls layers, with this as the thread's prepared object.
+
+        One that `is_users` may change tensors in place or checkpoint itself, so from then on the entries are watched.
+        """
+        if is_users and not is_traced():
+            self.autograd_state = _autograd_state()
+            for entry in self.entries:
+                entry.states[:] = entry.states or map(_state, entry.arguments)
+        self.runs_user_code = self.runs_user_code or is_users
         outer, _thread.prepared = _thread.prepared, self
         try:
             return function(*arguments, **keywords)
         finally:
             _thread.prepared = outer
-
-    def expect_user_code(self) -> None:
-        """Note that the next layer is the user's own, so that it may change tensors in place or checkpoint itself."""
-        was_expected, self.runs_user_code = self.runs_user_code, True
-        if not is_traced():
-            self.autograd_state = _autograd_state()
-            for entry in () if was_expected else self.entries:
-                entry.states.extend(map(_state, entry.arguments))
 
 
 class _Thread(threading.local):
@@ -63,11 +63,6 @@ def current() -> Prepared:
     return _thread.prepared or Prepared()
 
 
-def without_sharing(function: Callable[..., Result], *arguments: object, **keywords: object) -> Result:
-    """Call `function` with no prepared object."""
-    return Prepared.call(None, function, *arguments, **keywords)  # type: ignore[arg-type]
-
-
 def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """`function(*arguments)`, which a stack or model works out once for the same tensors and equal settings.
 
@@ -78,9 +73,9 @@ def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> 
     if prepared is None or (prepared.runs_user_code and (is_traced() or prepared.autograd_state != _autograd_state())):
         return function(*arguments)
     for entry in reversed(prepared.entries):
-        if entry.function is function and _are_same(entry.arguments, arguments):
+        if entry.function is function and all(map(_is_same, entry.arguments, arguments)):
             if not entry.states or all(map(_is_unchanged, arguments, entry.states)):
-                return entry.result  # type: ignore[return-value]
+                return entry.result
             break
     result = function(*arguments)
     first = result[0] if isinstance(result, tuple) else result
@@ -90,14 +85,8 @@ def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> 
     return result
 
 
-def _are_same(known: Sequence[object], given: Sequence[object]) -> bool:
-    for first, second in zip(known, given, strict=True):
-        if isinstance(first, Tensor) or isinstance(second, Tensor):
-            if first is not second:
-                return False
-        elif first != second:
-            return False
-    return True
+def _is_same(known: object, given: object) -> bool:
+    return known is given if isinstance(known, Tensor) or isinstance(given, Tensor) else known == given
 
 
 def _autograd_state() -> object:

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeAlias, TypeVar
+from typing import Protocol, Self, TypeAlias, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
@@ -151,6 +151,16 @@ def as_additive(mask: Tensor) -> Tensor:
 def attribute(x: object, name: str, override: Given | None = None) -> Given | Tensor | None:
     """An explicit argument, or failing that the attribute of a `Data` input."""
     return getattr(x, name, None) if override is None and has_attributes(x) else override
+
+
+class Form(TypedDict, total=False):
+    """The keywords of `read_tokens`."""
+
+    batch_first: bool
+    batch_size: int | None
+    names: tuple[str, str, str]
+    like: torch.nn.Module | None
+    prepared: Clouds | None
 
 
 def read_tokens(

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pointgraph import kernels
-from pointgraph.inputs.tokens import Input, read_tokens
+from pointgraph.inputs.tokens import Input
 from pointgraph.layers import fusion
 from pointgraph.layers.calls import Call
-from pointgraph.layers.context import Arguments, Context, prepared_clouds, read_context
+from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.position_terms import encoded_edges, fading, rotate_heads
 from pointgraph.layers.positions import Encoding, GraphEncoding, RotaryEncoding, make_encoding
-from pointgraph.layers.resolvers import inner_module, make_dropout, reset
-from pointgraph.ops.attention.multihead import EdgeTerms, Weights, multi_head_attention
+from pointgraph.layers.resolvers import Part, inner_module, reset
+from pointgraph.ops.attention.multihead import EdgeTerms, HeadOptions, LogitTerms, Weights, multi_head_attention
 from pointgraph.patterns import Neighborhood
 from pointgraph.patterns.masks import Mask
 from pointgraph.patterns.neighborhoods import check_neighborhood, is_local
-from pointgraph.runtime.checks import check_count, check_scale, head_size
+from pointgraph.runtime.checks import check_count, check_probability, check_scale, head_size
 from pointgraph.runtime.modes import Modes, has_global_hook, is_traced
 
 
@@ -46,9 +46,9 @@ class Heads(nn.Module):
         self, attn_dropout: float, proj_dropout: float, pos_encoding: str | Encoding | None, qk_norm: bool
     ) -> None:
         dim, size = self.dim, self.dim // self.num_heads
-        self.attn_drop = make_dropout("attn_dropout", attn_dropout)
+        self.attn_drop = nn.Dropout(check_probability("attn_dropout", attn_dropout))
         self.proj = nn.Linear(dim, dim)
-        self.proj_drop = make_dropout("proj_dropout", proj_dropout)
+        self.proj_drop = nn.Dropout(check_probability("proj_dropout", proj_dropout))
         self.pos_encoding = make_encoding(pos_encoding, dim, size)
         self.lin_edge = None if self.edge_dim is None else nn.Linear(self.edge_dim, dim, bias=False)
         self.q_norm, self.k_norm = (nn.LayerNorm(size) if qk_norm else None for _ in range(2))
@@ -58,9 +58,10 @@ class Heads(nn.Module):
         reset(*self.children())
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, context: Context, modes: Modes, need_weights: bool
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, modes: Modes | None = None
     ) -> tuple[Tensor, Weights | None]:
-        """Attention on projected `(N, C)` rows. If the `modes` say so, the gate has found the parts to be stock."""
+        """Attention on projected `(N, C)` rows. A fused branch passes its `modes`, and has found the parts stock."""
+        modes = modes or kernels.read_modes(query)._replace(may_fuse=False)
         if self.q_norm is not None:
             query = self._norm_heads(self.q_norm, query)
         if self.k_norm is not None:
@@ -75,37 +76,33 @@ class Heads(nn.Module):
             edges = own if edges is None else EdgeTerms(*[torch.cat(pair, 1) for pair in zip(own, edges, strict=True)])
 
         # Calling the dropout would mean storing the weights, so a global hook or a mode alone does not cause that.
-        dropout, cutoff = self.attn_drop, context.pattern.cutoff
+        dropout = self.attn_drop
         is_stock = type(dropout) in (nn.Dropout, nn.Identity) and (modes.may_fuse or fusion.are_stock([dropout]))
-        return multi_head_attention(
-            query,
-            key,
-            value,
-            context.pattern,
-            modes,
-            heads=self.num_heads,
-            scale=self.scale,
-            dropout=(getattr(dropout, "p", 0.0) if dropout.training else 0.0) if is_stock else dropout,
-            bias=context.given.bias,
-            key_bias=context.keys.key_bias,
-            fade=None if cutoff is None else fading(context, cutoff, query.dtype),
-            edges=edges,
-            rotate=rotate,
-            need_weights=need_weights,
-        )
+        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+        options = HeadOptions(self.num_heads, self.scale, rate if is_stock else dropout, edges, rotate)
+        return attend_in(context, query, key, value, options, modes)
+
+    def output_parts(self, scale: Part | None = None, *skipped: nn.Module) -> fusion.Parts:
+        """What follows `attend`, for the gate."""
+        others = self.attn_drop, self.pos_encoding, *skipped
+        return fusion.Parts(self.proj, None, self.proj_drop, scale, skipped=others)
 
     def _norm_heads(self, norm: nn.Module, rows: Tensor) -> Tensor:
         return norm(rows.reshape(rows.shape[0], self.num_heads, self.dim // self.num_heads)).flatten(1).to(rows.dtype)
 
-    def _attend_plainly(
-        self, query: Tensor, key: Tensor, value: Tensor, context: Context, need_weights: bool
-    ) -> tuple[Tensor, Weights | None]:
-        modes = kernels.read_modes(query)._replace(may_fuse=False)
-        return self.attend(query, key, value, context, modes, need_weights)
-
     def extra_repr(self) -> str:
         neighborhood = "" if self.neighborhood is None else f", neighborhood={self.neighborhood}"
         return f"{self.dim}, num_heads={self.num_heads}{neighborhood}"
+
+
+def attend_in(
+    context: Context, query: Tensor, key: Tensor, value: Tensor, options: HeadOptions, modes: Modes
+) -> tuple[Tensor, Weights | None]:
+    """Multi-head attention along the call's pattern, with its bias, key padding and cutoff."""
+    pattern, given, keys = context.pattern, context.given, (context.sources or context).tokens
+    fade = None if pattern.cutoff is None else fading(context, pattern.cutoff, query.dtype)
+    terms = LogitTerms(given.bias, keys.key_bias, fade)
+    return multi_head_attention(query, key, value, pattern, options, modes, terms, context.need_weights)
 
 
 def edge_terms(linear: nn.Linear, features: Tensor) -> EdgeTerms:
@@ -196,23 +193,15 @@ class Attention(Heads):
         Returns:
             The new tokens in the form of `x`, or `(tokens, weights)`.
         """
-        given = Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift)
-        clouds = prepared_clouds(mask, edge_index)
-        tokens = read_tokens(x, self.dim, batch, key_padding_mask, like=self.proj, prepared=clouds)
-        given = given if isinstance(x, Tensor) else given.with_attributes(x, self.neighborhood, self.edge_dim)
-        context = read_context(tokens, given, self.num_heads, self.neighborhood, self.edge_dim)
-        rows = tokens.rows(x)
+        given = Arguments(mask, batch, edge_index, edge_attr, pos, key_padding_mask, bias, edge_shift)
+        context = Context(x, given, self.dim, return_attention_weights, like=self.proj)
+        context.read_pattern(self.num_heads, self.neighborhood, self.edge_dim)
 
-        parts = fusion.Parts(self.qkv), fusion.Parts(self.proj, dropout=self.proj_drop)
-        if plan := fusion.plan_for(rows, *parts, skipped=(self.attn_drop, self.pos_encoding)):
-            modes, (qkv, proj) = plan
-            inputs = [(rows, tokens, qkv, 3)]
-            rows, weights = fusion.attention_branch(self, inputs, proj, context, modes, return_attention_weights)
-        else:
-            query, key, value = self.qkv(rows).chunk(3, dim=1)
-            rows, weights = self._attend_plainly(query, key, value, context, return_attention_weights)
-            rows = self.proj_drop(self.proj(rows))
-        return (tokens.restore(rows, x), weights) if return_attention_weights else tokens.restore(rows, x)
+        if plan := fusion.plan_for(context.rows, fusion.Parts(self.qkv, pieces=3), self.output_parts()):
+            return context.result(*fusion.attention_branch(self.attend, [context.rows], plan, context))
+        query, key, value = self.qkv(context.rows).chunk(3, dim=1)
+        out, weights = self.attend(query, key, value, context)
+        return context.result(self.proj_drop(self.proj(out)), weights)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]

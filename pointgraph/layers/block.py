@@ -4,15 +4,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from pointgraph.inputs import sharing
-from pointgraph.inputs.tokens import Input, Tokens, attribute, read_tokens
+from pointgraph.inputs.tokens import Input
 from pointgraph.layers import fusion
-from pointgraph.layers.attention import Attention, Heads
+from pointgraph.layers.attention import Attention
 from pointgraph.layers.branches import Branches
 from pointgraph.layers.calls import Call, call_layer, is_user_code
-from pointgraph.layers.context import Arguments, prepared_clouds, read_context
-from pointgraph.layers.message_passing import ConvSignature, read_signature, run_conv, split_arguments
-from pointgraph.layers.norms import apply_norm
+from pointgraph.layers.context import Arguments, Context
+from pointgraph.layers.message_passing import ConvSignature, read_signature, run_conv, take_edges
 from pointgraph.layers.positions import Encoding
 from pointgraph.layers.resolvers import Options, Spec, inner_module, make_norm
 from pointgraph.ops.attention.multihead import Weights
@@ -116,28 +114,20 @@ class TransformerBlock(Branches):
         return_attention_weights: bool = False,
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the block. The arguments and the result are those of `Attention`."""
-        attn, need_weights = self.attn, return_attention_weights
-        is_ours = type(attn) is Attention
-        like, clouds = attn.proj if is_ours else None, prepared_clouds(mask, edge_index)
-        tokens = read_tokens(x, self.dim, batch, key_padding_mask, like=like, prepared=clouds)
-        given, rows = Arguments(mask, edge_index, edge_attr, pos, bias, edge_shift), tokens.rows(x)
+        given = Arguments(mask, batch, edge_index, edge_attr, pos, key_padding_mask, bias, edge_shift)
+        attn = self.attn if type(self.attn) is Attention else None
+        context = Context(x, given, self.dim, return_attention_weights, like=attn and attn.proj)
+        rows = context.rows
 
         if self.conv is not None:
-            messages, given = self._pass_messages(x, rows, tokens, given)
-            rows = rows + self._drop_path(messages, tokens)
-        elif not isinstance(x, Tensor):
-            given = given.with_attributes(x, self.neighborhood, self._edge_dim())
-
-        if is_ours and (plan := self._plan(rows, attn, fusion.Parts(attn.qkv, self.norm1))):
-            rows, weights = self._fused_attention(plan, attn, rows, tokens, given, need_weights)
-            rows = fusion.mlp_branch(rows, tokens, plan.chains[2], plan.modes, rows, self._kept_clouds(tokens))
-        else:
-            keywords = {"batch": attribute(x, "batch", batch), "key_padding_mask": key_padding_mask}
-            normed = apply_norm(self.norm1, rows, tokens)
-            attended, weights = self._attend(normed, tokens, given, keywords, need_weights)
-            rows = rows + self._drop_path(attended, tokens, self.ls1)
-            rows = rows + self._drop_path(self.mlp(apply_norm(self.norm2, rows, tokens)), tokens, self.ls2)
-        return (tokens.restore(rows, x), weights) if need_weights else tokens.restore(rows, x)
+            rows = rows + self._drop_path(self._pass_messages(rows, context), context)
+        if attn and (plan := self._plan(rows, attn, fusion.Parts(attn.qkv, self.norm1, pieces=3))):
+            rows, weights = self._fused_attention(plan, rows, context)
+            return context.result(self._fused_mlp(plan, rows, context, residual=rows), weights)
+        attended, weights = self._attend(context.norm(self.norm1, rows), context)
+        rows = rows + self._drop_path(attended, context, self.ls1)
+        rows = rows + self._drop_path(self.mlp(context.norm(self.norm2, rows)), context, self.ls2)
+        return context.result(rows, weights)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
@@ -149,36 +139,22 @@ class TransformerBlock(Branches):
             self._conv_signature = None if value is None else read_signature(value)
         super().__setattr__(name, value)  # type: ignore[arg-type]
 
-    def _edge_dim(self) -> int | None:
-        return getattr(inner_module(self.attn, Attention), "edge_dim", None)
-
-    def _pass_messages(self, x: object, rows: Tensor, tokens: Tokens, given: Arguments) -> tuple[Tensor, Arguments]:
-        """`conv(norm0(rows))`, and the arguments that are left for the attention."""
+    def _pass_messages(self, rows: Tensor, context: Context) -> Tensor:
+        """`conv(norm0(rows))`. It leaves in `context` the arguments that the attention takes."""
         assert self.conv is not None and self.norm0 is not None and self._conv_signature is not None
-        signature, normed = self._conv_signature, apply_norm(self.norm0, rows, tokens)
-        edges, rest = split_arguments(x, tokens, given, signature, self.neighborhood, self._edge_dim())
-        messages = run_conv(self.conv, signature, normed, tokens, edges, rest)
-        if edges.is_attended and not is_user_code(self.attn):  # It need not check or search again.
-            rest = rest._replace(mask=edges.graph, edge_index=None)
-        return messages, rest
+        edge_dim = getattr(inner_module(self.attn, Attention), "edge_dim", None)
+        edges = take_edges(context, self._conv_signature, self.neighborhood, edge_dim, not is_user_code(self.attn))
+        return run_conv(self.conv, self._conv_signature, context.norm(self.norm0, rows), *edges, context)
 
-    def _attend(
-        self, rows: Tensor, tokens: Tokens, given: Arguments, keywords: dict[str, object], need_weights: bool
-    ) -> tuple[Tensor, Weights | None]:
+    def _attend(self, rows: Tensor, context: Context) -> tuple[Tensor, Weights | None]:
         """`attn(rows)`, in the form of the input and with the caller's own arguments."""
-        inner, has_no_mask = inner_module(self.attn, Attention), given.mask is None and given.edge_index is None
-        is_padded = is_dense_mask(given.mask) or (need_weights and has_no_mask)
-        if is_padded and tokens.clouds.stated_count is not None and inner and not is_local(inner.neighborhood):
+        inner, tokens, clouds = inner_module(self.attn, Attention), context.tokens, context.tokens.clouds
+        if context.data is not None:
+            context.take_graph_from_data(self.neighborhood, getattr(inner, "edge_dim", None))
+        given = context.given
+        is_padded = is_dense_mask(given.mask) or (context.need_weights and given.mask is given.edge_index is None)
+        if is_padded and clouds.stated_count is not None and inner and not is_local(inner.neighborhood):
             # Ids alone could not tell of empty clouds at the end.
-            given = given._replace(mask=read_mask("mask", given.mask, tokens.clouds, tokens.clouds, inner.num_heads))
-        x = tokens.restore(rows, rows)
-        out, weights = call_layer(self.attn, x, {**keywords, **given._asdict()}, sharing.current(), need_weights)
+            given = given._replace(mask=read_mask("mask", given.mask, clouds, clouds, inner.num_heads))
+        out, weights = call_layer(self.attn, tokens.restore(rows, rows), given._asdict(), context.need_weights)
         return tokens.rows(out), weights
-
-    def _fused_attention(
-        self, plan: fusion.Plan, attn: Heads, x: Tensor, tokens: Tokens, given: Arguments, need_weights: bool
-    ) -> tuple[Tensor, Weights | None]:
-        modes, (qkv, proj, _) = plan
-        context = read_context(tokens, given, attn.num_heads, attn.neighborhood, attn.edge_dim)
-        inputs, kept = [(x, tokens, qkv, 3)], self._kept_clouds(tokens)
-        return fusion.attention_branch(attn, inputs, proj, context, modes, need_weights, x, kept)

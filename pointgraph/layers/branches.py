@@ -1,17 +1,47 @@
 """What self-attention and cross-attention blocks share: the MLP, and what becomes of each residual branch."""
 
+import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP
 
-from pointgraph.inputs.tokens import Tokens
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Heads
+from pointgraph.layers.context import Context
 from pointgraph.layers.norms import drop_clouds
-from pointgraph.layers.parts import GatedMLP, LayerScale
 from pointgraph.layers.resolvers import Options, Part, Spec, inner_module, make_activation, reset
+from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import add_branch
 from pointgraph.patterns import Neighborhood
-from pointgraph.runtime.checks import check_count, check_length, check_probability
+from pointgraph.runtime.checks import check_count, check_length, check_probability, check_scale
+
+
+class LayerScale(nn.Module):
+    """A learned factor for each channel."""
+
+    def __init__(self, dim: int, initial: float) -> None:
+        super().__init__()
+        self.initial = check_scale("layer_scale", initial)
+        self.gamma = nn.Parameter(torch.full((dim,), self.initial))
+
+    def reset_parameters(self) -> None:
+        """Go back to the initial value."""
+        nn.init.constant_(self.gamma, self.initial)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+
+class GatedMLP(nn.Module):
+    """`fc2(act(gate) * up)`, where `gate` and `up` are the halves of `fc1(x)`."""
+
+    def __init__(self, dim: int, hidden: int, act: Part, dropout: float) -> None:
+        super().__init__()
+        self.fc1, self.act = nn.Linear(dim, 2 * hidden), act
+        self.fc2, self.drop = nn.Linear(hidden, dim), nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.fc1(x).chunk(2, dim=-1)
+        return self.drop(self.fc2(self.drop(self.act(gate) * up)))
 
 
 class Branches(nn.Module):
@@ -29,11 +59,10 @@ class Branches(nn.Module):
     ) -> None:
         dim, activation = self.dim, make_activation(act, act_kwargs)
         hidden = check_count("dim * mlp_ratio", int(dim * check_length("mlp_ratio", ratio)))
-        self.mlp: nn.Module = (
-            GatedMLP(dim, hidden, activation, dropout)
-            if gated
-            else MLP([dim, hidden, dim], act=activation, norm=None, dropout=dropout)
-        )
+        if gated:
+            self.mlp: nn.Module = GatedMLP(dim, hidden, activation, dropout)
+        else:
+            self.mlp = MLP([dim, hidden, dim], act=activation, norm=None, dropout=dropout)
         self.ls1, self.ls2 = (None if layer_scale is None else LayerScale(dim, layer_scale) for _ in range(2))
 
     def reset_parameters(self) -> None:
@@ -51,16 +80,25 @@ class Branches(nn.Module):
 
     def _plan(self, x: Tensor, attn: Heads, *inputs: fusion.Parts) -> fusion.Plan | None:
         """The chains of the attention's `inputs`, of its output, and of the MLP."""
-        output = fusion.Parts(attn.proj, None, attn.proj_drop, self.ls1)
-        mlp = fusion.parts_of(self.mlp, self.norm2, self.ls2)
-        return fusion.plan_for(x, *inputs, output, mlp, skipped=(attn, attn.attn_drop, attn.pos_encoding))
+        if type(mlp := self.mlp) is GatedMLP:
+            parts = fusion.Parts(mlp.fc1, self.norm2, mlp.drop, self.ls2, mlp.act, mlp.drop, mlp.fc2, (mlp,), pieces=2)
+        else:
+            parts = fusion.parts_of(mlp, self.norm2, self.ls2)
+        return fusion.plan_for(x, *inputs, attn.output_parts(self.ls1, attn), parts)
 
-    def _kept_clouds(self, tokens: Tokens) -> Tensor | None:
-        """The factors of stochastic depth for one branch."""
-        return drop_clouds(self.drop_path, tokens.clouds) if self.training and self.drop_path else None
+    def _fused_attention(self, plan: fusion.Plan, x: Tensor, context: Context) -> tuple[Tensor, Weights | None]:
+        attn, inputs = self.attn, [x] if context.sources is None else [x, context.sources.rows]
+        context.read_pattern(attn.num_heads, attn.neighborhood, attn.edge_dim)
+        kept = drop_clouds(self.drop_path, context.tokens) if self.training and self.drop_path else None
+        return fusion.attention_branch(attn.attend, inputs, plan, context, x, kept)
 
-    def _drop_path(self, branch: Tensor, tokens: Tokens, scale: Part | None = None) -> Tensor:
-        return add_branch(None, branch if scale is None else scale(branch), self._kept_clouds(tokens))
+    def _fused_mlp(self, plan: fusion.Plan, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
+        kept = drop_clouds(self.drop_path, context.tokens) if self.training and self.drop_path else None
+        return fusion.mlp_branch(x, plan.chains[-1], plan.modes, context, residual, kept)
+
+    def _drop_path(self, branch: Tensor, context: Context, scale: Part | None = None) -> Tensor:
+        kept = drop_clouds(self.drop_path, context.tokens) if self.training and self.drop_path else None
+        return add_branch(None, branch if scale is None else scale(branch), kept)
 
     def extra_repr(self) -> str:
         return f"drop_path={self.drop_path}" if self.drop_path else ""

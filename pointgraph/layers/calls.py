@@ -5,7 +5,7 @@ from typing import Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from torch import Tensor, nn
 
-from pointgraph.inputs.sharing import Prepared
+from pointgraph.inputs import sharing
 from pointgraph.inputs.tokens import Input, Points
 from pointgraph.layers.fusion import are_stock
 from pointgraph.ops.attention.multihead import Weights
@@ -22,16 +22,19 @@ def is_user_code(layer: nn.Module) -> bool:
 
 
 def call_layer(
-    layer: nn.Module, x: Input, keywords: Mapping[str, object], prepared: Prepared, need_weights: bool = False
+    layer: nn.Module,
+    x: Input,
+    keywords: Mapping[str, object],
+    need_weights: bool,
+    prepared: sharing.Prepared | None = None,
 ) -> tuple[Input, Weights | None]:
     """Call what may be the user's own code with only the arguments that were given, the mask or memory by position."""
-    if is_user_code(layer):
-        prepared.expect_user_code()
+    prepared = prepared or sharing.current()
     given = {name: value for name, value in keywords.items() if value is not None}
     second = given.pop("memory" if "memory" in keywords else "mask", None)
     if need_weights:
-        return prepared.call(layer, x, second, **given, return_attention_weights=True)
-    return prepared.call(layer, x, second, **given), None
+        return prepared.call(layer, is_user_code(layer), x, second, **given, return_attention_weights=True)
+    return prepared.call(layer, is_user_code(layer), x, second, **given), None
 
 
 class DecoderKeywords(TypedDict, total=False):

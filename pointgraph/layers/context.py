@@ -1,13 +1,16 @@
-"""Deciding, from a layer's arguments, who attends to whom."""
+"""Reading a layer's call: its input, and who attends to whom."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Unpack
 
 from torch import Tensor
 
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.pairs import match_clouds
 from pointgraph.inputs.sharing import shared
-from pointgraph.inputs.tokens import Tokens, attribute
+from pointgraph.inputs.tokens import Form, Input, Tokens, attribute, read_tokens
+from pointgraph.layers.norms import apply_norm
+from pointgraph.layers.resolvers import Part
+from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.positions import read_edge_shift
 from pointgraph.patterns import Graph, Neighborhood, Pattern
 from pointgraph.patterns.edges import read_edge_index
@@ -20,125 +23,127 @@ _OTHER_EDGES = "`edge_attr` only goes with the `edge_index` it came with, which 
 
 
 class Arguments(NamedTuple):
-    """The mask, graph and position arguments of a call."""
+    """The arguments of `Attention.forward` that say who attends to whom."""
 
     mask: Mask = None
+    batch: Tensor | None = None
     edge_index: Mask = None
     edge_attr: Tensor | None = None
     pos: Tensor | None = None
+    key_padding_mask: Tensor | None = None
     bias: Tensor | None = None
     edge_shift: Tensor | None = None
 
-    def with_attributes(self, x: object, neighborhood: Neighborhood | None, edge_dim: int | None) -> "Arguments":
-        """The same, with what an attention layer reads from a `Data` input."""
-        edge_index, edge_attr = self.edge_index, self.edge_attr
-        if self.mask is None and neighborhood is None:
-            edge_index = attribute(x, "edge_index", edge_index)
-        if edge_dim is not None:
-            edge_attr = self.features_of(edge_index if self.mask is None else self.mask, x)
-        return self._replace(edge_index=edge_index, edge_attr=edge_attr, pos=attribute(x, "pos", self.pos))
 
-    def features_of(self, used: Mask, x: object) -> Tensor | None:
-        """The call's `edge_attr`, or else that of `x`, once it is known to have come with the graph that is `used`."""
-        mask, edge_index = self.sorted_masks()
-        owner: Mask = attribute(x, "edge_index")
-        edge_attr = attribute(x, "edge_attr") if edge_index is None or edge_index is owner else None
-        if self.edge_attr is not None:
-            edge_attr = self.edge_attr
+class Context(Generic[Input]):
+    """One call's input and arguments, checked. `x` holds the queries, and `form` goes to `read_tokens`."""
+
+    pattern: Pattern
+    sources: "Context | None" = None
+    """The keys and values, in cross-attention."""
+    is_searched = False
+    """Whether the pattern came from the coordinates, which have thereby been checked."""
+
+    def __init__(self, x: Input, given: Arguments, dim: int | None, need_weights: bool, **form: Unpack[Form]) -> None:
+        if isinstance(pattern := given.edge_index if given.mask is None else given.mask, Pattern):
+            form.setdefault("prepared", pattern.query_clouds)
+        self.tokens = read_tokens(x, dim, given.batch, given.key_padding_mask, **form)
+        self.input, self.rows, self.data = x, self.tokens.rows(x), None if isinstance(x, Tensor) else x
+        if self.data is not None:
+            given = given._replace(batch=attribute(x, "batch", given.batch), pos=attribute(x, "pos", given.pos))
+        self.given, self.need_weights = given, need_weights
+
+    def onto(self, sources: "Context", need_weights: bool) -> "Context[Input]":
+        """The same queries, as they attend to `sources`."""
+        cross = object.__new__(Context)
+        cross.input, cross.tokens, cross.rows, cross.given = self.input, self.tokens, self.rows, self.given
+        cross.sources, cross.need_weights, cross.data = sources, need_weights, None
+        return cross
+
+    def norm(self, norm: Part, rows: Tensor) -> Tensor:
+        """`norm(rows)`, within each cloud and without the padding."""
+        return apply_norm(norm, rows, self.tokens)
+
+    def result(self, rows: Tensor, weights: Weights | None = None) -> Input | tuple[Input, Weights | None]:
+        """`rows` in the form of the input, and the weights if they were asked for."""
+        out = self.tokens.restore(rows, self.input)
+        return (out, weights) if self.need_weights else out
+
+    def read_pattern(
+        self, heads: int, neighborhood: Neighborhood | None = None, edge_dim: int | None = None, name: str = "mask"
+    ) -> None:
+        """A prepared pattern decides; otherwise the neighbourhood, the mask, `data.edge_index` or the whole cloud.
+
+        The DETR layers' masks have another `name`, and their three axes mean `(B * h, T, S)`.
+        """
+        if self.data is not None:
+            self.take_graph_from_data(neighborhood, edge_dim)
+        given, sources, (mask, edge_index) = self.given, self.sources, self.masks(name)
+        if edge_index is not None and (mask is not None or neighborhood is not None):
+            rival = f"`{name}`" if mask is not None else f"the neighborhood {neighborhood}"
+            raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` for the graph; drop one")
+        self.is_searched = neighborhood is not None and not isinstance(mask, Pattern) and is_local(neighborhood)
+        if self.is_searched and mask is not None:
+            raise ValueError(f"a float or bool `{name}` cannot be combined with the neighborhood {neighborhood}")
+
+        # A graph needs no count of the clouds, which would break a compiled graph. Still, one side may lack its ids.
+        lacks_ids = sources and sources.tokens.clouds.is_single != self.tokens.clouds.is_single
+        if sources and not isinstance(mask, Pattern) and (edge_index is None or lacks_ids):
+            sources.tokens, self.tokens = match_clouds(sources.tokens, self.tokens)
+        queries, keys = self.tokens, (sources or self).tokens
+        if self.is_searched and neighborhood and sources:
+            self.pattern = neighborhood.prepare_between(keys, queries, sources.given.pos, given.pos)
+        elif self.is_searched and neighborhood:
+            self.pattern = shared(search, queries, given.pos, neighborhood._key, neighborhood)
+        elif edge_index is not None:
+            self.pattern = shared(read_graph, edge_index, queries.clouds, keys.clouds)
+        else:
+            self.pattern = shared(read_mask, name, mask, queries.clouds, keys.clouds, heads, name != "mask")
+
+        if edge_dim is not None or given.edge_attr is not None:
+            self.given = given._replace(edge_attr=_read_edge_attr(given.edge_attr, self.pattern, edge_dim))
+        if given.bias is not None or given.edge_shift is not None:
+            _check_edge_values(given, None if self.is_searched else self.pattern)
+
+    def masks(self, name: str = "mask") -> tuple[Mask, Mask]:
+        """`mask` and `edge_index` may both hold a graph. Here a raw one comes second, and any other mask first."""
+        mask, edge_index = self.given.mask, self.given.edge_index
+        is_raw = isinstance(mask, Tensor) and not is_dense_mask(mask)
+        if (is_raw and edge_index is not None) or (isinstance(edge_index, Pattern) and mask is not None):
+            raise ValueError(f"got two masks at once, `{name}` and `edge_index`; pass one")
+        if is_raw:
+            read_edge_index(name, mask)
+            return None, mask
+        return (edge_index, None) if isinstance(edge_index, Pattern) else (mask, edge_index)
+
+    def take_graph_from_data(self, neighborhood: Neighborhood | None, edge_dim: int | None) -> None:
+        """Add to the arguments the edges of a `Data` input, and their features, if the attention uses them."""
+        mask, edge_index, edge_attr = self.given.mask, self.given.edge_index, self.given.edge_attr
+        if mask is None and neighborhood is None:
+            edge_index = attribute(self.data, "edge_index", edge_index)
+        if edge_dim is not None:
+            edge_attr = self.features_of(edge_index if mask is None else mask)
+        self.given, self.data = self.given._replace(edge_index=edge_index, edge_attr=edge_attr), None
+
+    def features_of(self, used: Mask) -> Tensor | None:
+        """The call's `edge_attr`, or else the data's, once it is known to have come with the graph that is `used`."""
+        mask, edge_index = self.masks()
+        owner: Mask = attribute(self.data, "edge_index")
+        if (edge_attr := self.given.edge_attr) is not None:
             owner = edge_index if edge_index is not None else mask if isinstance(mask, Graph) else owner
-        if edge_attr is not None and owner is not used:
+        elif edge_index is None or edge_index is owner:
+            edge_attr = attribute(self.data, "edge_attr")
+        if edge_attr is not None and (owner is None or owner is not used):
             first, second = (each.edge_index if isinstance(each, Graph) else each for each in (owner, used))
             if not isinstance(first, Tensor) or not isinstance(second, Tensor) or first.shape != second.shape:
                 raise ValueError(_OTHER_EDGES)
             require((first == second).all(), _OTHER_EDGES)
         return edge_attr
 
-    def sorted_masks(self, mask_name: str = "mask") -> tuple[Mask, Mask]:
-        """Either argument may hold a graph. Afterwards a raw one is the second, and any other mask the first."""
-        mask, edge_index = self.mask, self.edge_index
-        is_raw = isinstance(mask, Tensor) and not is_dense_mask(mask)
-        if (is_raw and edge_index is not None) or (isinstance(edge_index, Pattern) and mask is not None):
-            raise ValueError(f"got two masks at once, `{mask_name}` and `edge_index`; pass one")
-        if is_raw:
-            read_edge_index(mask_name, mask)
-            return None, mask
-        return (edge_index, None) if isinstance(edge_index, Pattern) else (mask, edge_index)
 
-
-class Context(NamedTuple):
-    """A call's arguments, read and checked. In self-attention, `queries` and `keys` are one object."""
-
-    queries: Tokens
-    keys: Tokens
-    pattern: Pattern
-    given: Arguments
-    key_pos: Tensor | None = None
-    is_searched: bool = False
-    """Whether the pattern came from the coordinates, which have thereby been checked."""
-
-
-def prepared_clouds(mask: Mask, edge_index: Mask = None) -> Clouds | None:
-    """The queries' clouds, if either argument is a prepared pattern."""
-    pattern = edge_index if mask is None else mask
-    return pattern.query_clouds if isinstance(pattern, Pattern) else None
-
-
-def read_context(
-    queries: Tokens,
-    given: Arguments,
-    num_heads: int,
-    neighborhood: Neighborhood | None = None,
-    edge_dim: int | None = None,
-    *,
-    sources: tuple[Tokens, Tensor | None] | None = None,
-    mask_name: str = "mask",
-) -> Context:
-    """A prepared pattern decides; otherwise the neighbourhood, the mask or the whole cloud.
-
-    Cross-attention has `sources`, with their coordinates. The DETR layers' masks have other names, and their three
-    axes mean `(B * h, T, S)`.
-    """
-    keys, key_pos = sources or (queries, given.pos)
-    mask, edge_index = given.sorted_masks(mask_name)
-    if edge_index is not None and (mask is not None or neighborhood is not None):
-        rival = f"`{mask_name}`" if mask is not None else f"the neighborhood {neighborhood}"
-        raise ValueError(f"got two masks at once, `edge_index` and {rival}, and no `conv` to use the graph; drop one")
-    is_searched = neighborhood is not None and not isinstance(mask, Pattern) and is_local(neighborhood)
-    if is_searched and mask is not None:
-        raise ValueError(f"a float or bool `{mask_name}` cannot be combined with the neighborhood {neighborhood}")
-
-    # A graph needs no count of the clouds, which would break a compiled graph. Still, one side may lack its ids.
-    if sources and not isinstance(mask, Pattern):
-        if edge_index is None:
-            keys, queries = match_clouds(keys, queries)
-        elif keys.clouds.is_single != queries.clouds.is_single:
-            match_clouds(keys, queries)
-
-    pattern: Pattern
-    if is_searched and neighborhood is not None and sources:
-        pattern = neighborhood.prepare_between(keys, queries, key_pos, given.pos)
-    elif is_searched and neighborhood is not None:
-        pattern = search(neighborhood, queries, given.pos)
-    elif edge_index is not None:
-        pattern = shared(read_graph, edge_index, queries.clouds, keys.clouds)
-    else:
-        pattern = shared(read_mask, mask_name, mask, queries.clouds, keys.clouds, num_heads, mask_name != "mask")
-
-    if edge_dim is not None or given.edge_attr is not None:
-        given = given._replace(edge_attr=_read_edge_attr(given.edge_attr, pattern, edge_dim))
-    if given.bias is not None or given.edge_shift is not None:
-        _check_edge_values(given, None if is_searched else pattern)
-    return Context(queries, keys, pattern, given, key_pos, is_searched)
-
-
-def search(neighborhood: Neighborhood, tokens: Tokens, pos: Tensor | None) -> Pattern:
-    """The pattern of a neighbourhood among one set of points."""
+def search(tokens: Tokens, pos: Tensor | None, key: str, neighborhood: Neighborhood) -> Pattern:
+    """The neighbourhood's pattern. Its `key` lets `shared` tell apart those whose inherited `==` misses a setting."""
     tokens.clouds.check(may_wait=True)
-    return shared(_prepare, tokens, pos, neighborhood._key, neighborhood)
-
-
-def _prepare(tokens: Tokens, pos: Tensor | None, key: str, neighborhood: Neighborhood) -> Pattern:
-    """The `key` tells apart neighbourhoods whose inherited `==` overlooks a setting."""
     return neighborhood.prepare(tokens, pos)
 
 

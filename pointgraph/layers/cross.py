@@ -1,18 +1,16 @@
 """Attention from one set of points onto another."""
 
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from torch import Tensor, nn
 
-from pointgraph.inputs import sharing
 from pointgraph.inputs.pairs import Pair, both, padding_pair
-from pointgraph.inputs.tokens import Input, Points, Tokens, attribute, read_tokens
+from pointgraph.inputs.tokens import Form, Input, Points
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Heads
 from pointgraph.layers.branches import Branches
 from pointgraph.layers.calls import call_layer
-from pointgraph.layers.context import Arguments, Context, read_context
-from pointgraph.layers.norms import apply_norm
+from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.positions import Encoding
 from pointgraph.layers.resolvers import Options, Spec, make_norm
 from pointgraph.ops.attention.multihead import Weights
@@ -90,28 +88,16 @@ class CrossAttention(Heads):
         Returns:
             The new targets in the form that they came in, or `(targets, weights)`.
         """
-        given, need_weights = Arguments(mask, edge_index, edge_attr, None, bias, edge_shift), return_attention_weights
-        source, target = sides = _sides(x)
-        sources, targets = _read_tokens(sides, (self.source_dim, self.dim), batch, key_padding_mask, given, self.proj)
-        context = self._read_context(sides, (sources, targets), pos, given)
-        source_rows, rows = sources.rows(source), targets.rows(target)
+        given = Arguments(mask, batch, edge_index, edge_attr, pos, key_padding_mask, bias, edge_shift)  # type: ignore[arg-type]
+        context, sources = _read(x, given, (self.source_dim, self.dim), return_attention_weights, self.proj)
+        context.read_pattern(self.num_heads, self.neighborhood, self.edge_dim)
 
-        parts = fusion.Parts(self.q), fusion.Parts(self.kv), fusion.Parts(self.proj, dropout=self.proj_drop)
-        if plan := fusion.plan_for(rows, *parts, skipped=(self.attn_drop, self.pos_encoding)):
-            modes, (q, kv, proj) = plan
-            inputs = (rows, targets, q, 1), (source_rows, sources, kv, 2)
-            rows, weights = fusion.attention_branch(self, inputs, proj, context, modes, need_weights)
-        else:
-            key, value = self.kv(source_rows).chunk(2, dim=1)
-            rows, weights = self._attend_plainly(self.q(rows), key, value, context, need_weights)
-            rows = self.proj_drop(self.proj(rows))
-        return (targets.restore(rows, target), weights) if need_weights else targets.restore(rows, target)
-
-    def _read_context(self, x: Pair[Points], tokens: Pair[Tokens], pos: Sides, given: Arguments) -> Context:
-        source_pos, target_pos = both("pos", pos)
-        sources = tokens[0], attribute(x[0], "pos", source_pos)
-        given = given._replace(pos=attribute(x[1], "pos", target_pos))
-        return read_context(tokens[1], given, self.num_heads, self.neighborhood, self.edge_dim, sources=sources)
+        inputs = fusion.Parts(self.q), fusion.Parts(self.kv, pieces=2)
+        if plan := fusion.plan_for(context.rows, *inputs, self.output_parts()):
+            return context.result(*fusion.attention_branch(self.attend, [context.rows, sources.rows], plan, context))
+        key, value = self.kv(sources.rows).chunk(2, dim=1)
+        out, weights = self.attend(self.q(context.rows), key, value, context)
+        return context.result(self.proj_drop(self.proj(out)), weights)
 
 
 class CrossAttentionBlock(Branches):
@@ -187,46 +173,33 @@ class CrossAttentionBlock(Branches):
         return_attention_weights: bool = False,
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the block. The arguments and the result are those of `CrossAttention`."""
-        given, need_weights = Arguments(mask, edge_index, edge_attr, None, bias, edge_shift), return_attention_weights
-        source, target = sides = _sides(x)
+        given = Arguments(mask, batch, edge_index, edge_attr, pos, key_padding_mask, bias, edge_shift)  # type: ignore[arg-type]
         attn = self.attn if type(self.attn) is CrossAttention else None
-        channels, like = (self.source_dim, self.dim), None if attn is None else attn.proj
-        sources, targets = tokens = _read_tokens(sides, channels, batch, key_padding_mask, given, like)
-        source_rows, rows = sources.rows(source), targets.rows(target)
+        context, sources = _read(x, given, (self.source_dim, self.dim), return_attention_weights, attn and attn.proj)
+        rows = context.rows
 
-        parts = () if attn is None else (fusion.Parts(attn.q, self.norm1), fusion.Parts(attn.kv, self.norm_source))
-        if attn is not None and (plan := self._plan(rows, attn, *parts)):
-            (modes, (q, kv, proj, mlp)), context = plan, attn._read_context(sides, tokens, pos, given)
-            inputs, kept = ((rows, targets, q, 1), (source_rows, sources, kv, 2)), self._kept_clouds(targets)
-            rows, weights = fusion.attention_branch(attn, inputs, proj, context, modes, need_weights, rows, kept)
-            rows = fusion.mlp_branch(rows, targets, mlp, modes, rows, self._kept_clouds(targets))
-        else:
-            normed = (
-                sources.restore(apply_norm(self.norm_source, source_rows, sources), source),
-                targets.restore(apply_norm(self.norm1, rows, targets), target),
-            )
-            keywords = {**given._asdict(), "batch": batch, "pos": pos, "key_padding_mask": key_padding_mask}
-            attended, weights = call_layer(self.attn, normed, keywords, sharing.current(), need_weights)
-            rows = rows + self._drop_path(targets.rows(attended), targets, self.ls1)
-            rows = rows + self._drop_path(self.mlp(apply_norm(self.norm2, rows, targets)), targets, self.ls2)
-        return (targets.restore(rows, target), weights) if need_weights else targets.restore(rows, target)
+        inputs = (fusion.Parts(attn.q, self.norm1), fusion.Parts(attn.kv, self.norm_source, pieces=2)) if attn else ()
+        if attn and (plan := self._plan(rows, attn, *inputs)):
+            rows, weights = self._fused_attention(plan, rows, context)
+            return context.result(self._fused_mlp(plan, rows, context, residual=rows), weights)
+        source = sources.tokens.restore(sources.norm(self.norm_source, sources.rows), sources.input)
+        target = context.tokens.restore(context.norm(self.norm1, rows), context.input)
+        attended, weights = call_layer(self.attn, (source, target), given._asdict(), return_attention_weights)
+        rows = rows + self._drop_path(context.tokens.rows(attended), context, self.ls1)
+        rows = rows + self._drop_path(self.mlp(context.norm(self.norm2, rows)), context, self.ls2)
+        return context.result(rows, weights)
 
 
-def _sides(x: tuple[Points, Input]) -> tuple[Points, Input]:
-    return both("x", x)  # type: ignore[arg-type]
-
-
-def _read_tokens(
-    x: Pair[Points], channels: Pair[int], batch: Sides, padding: Sides, given: Arguments, like: nn.Module | None
-) -> Pair[Tokens]:
-    batches, paddings = both("batch", batch), padding_pair(padding)
+def _read(
+    x: tuple[Points, Input], given: Arguments, channels: Pair[int], need_weights: bool, like: nn.Module | None
+) -> tuple[Context[Input], Context]:
+    """The targets' context, and the sources'."""
     pattern = given.edge_index if given.mask is None else given.mask
-    clouds = (pattern.key_clouds, pattern.query_clouds) if isinstance(pattern, Pattern) else (None, None)
-
-    def read(side: int) -> Tokens:
-        names = f"x[{side}]", f"batch[{side}]", "key_padding_mask"
-        return read_tokens(
-            x[side], channels[side], batches[side], paddings[side], names=names, like=like, prepared=clouds[side]
-        )
-
-    return read(0), read(1)
+    prepared = (pattern.key_clouds, pattern.query_clouds) if isinstance(pattern, Pattern) else (None, None)
+    batch, pos, padding = both("batch", given.batch), both("pos", given.pos), padding_pair(given.key_padding_mask)
+    contexts: list[Context] = []
+    for side, points in enumerate(cast(Pair[Points], both("x", x))):  # type: ignore[arg-type]
+        form = Form(names=(f"x[{side}]", f"batch[{side}]", "key_padding_mask"), like=like, prepared=prepared[side])
+        own = given._replace(batch=batch[side], pos=pos[side], key_padding_mask=padding[side])
+        contexts.append(Context(points, own, channels[side], False, **form))
+    return contexts[1].onto(contexts[0], need_weights), contexts[0]

@@ -2,16 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.sharing import shared
-from pointgraph.inputs.tokens import Input, Points, Tokens, read_tokens
+from pointgraph.inputs.tokens import Form, Input, Points
 from pointgraph.layers.calls import Call
-from pointgraph.layers.context import Arguments, Context, read_context
-from pointgraph.layers.detr_layer import DetrLayer, with_pos
-from pointgraph.layers.multihead import MultiheadAttention
-from pointgraph.layers.resolvers import Options, Spec, make_activation
+from pointgraph.layers.context import Arguments, Context
+from pointgraph.layers.detr_layer import DetrLayer, MultiheadAttention, with_pos
+from pointgraph.layers.resolvers import Options, Part, Spec, make_activation
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.attention.request import check_cutoff
 from pointgraph.patterns import Pattern
@@ -38,8 +37,9 @@ class TransformerDecoderLayer(DetrLayer):
     """
 
     multihead_attn: MultiheadAttention
-    norm3: nn.Module
-    dropout3: nn.Module
+    norm3: Part
+    dropout3: Part
+    _attentions = "self_attn", "multihead_attn"
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class TransformerDecoderLayer(DetrLayer):
         layer_norm_eps: float = 1e-5,
         bias: bool = True,
     ) -> None:
-        super().__init__(embed_dim, num_heads, norm_first, batch_first)
-        self._add_modules(["self_attn", "multihead_attn"], mlp_dim, dropout, layer_norm_eps, bias)
+        super().__init__(embed_dim, num_heads, mlp_dim, dropout, layer_norm_eps, bias)
+        self.norm_first, self.batch_first = norm_first, batch_first
         self.activation = make_activation(act, act_kwargs)
         self.pos_in_value = pos_in_value
 
@@ -97,52 +97,40 @@ class TransformerDecoderLayer(DetrLayer):
             The new queries in the form of `tgt`, or `(queries, weights)`.
         """
 
-        def read_side(name: str, x: Points, batch: Tensor | None, padding: Tensor | None) -> Tokens:
+        def read(name: str, x: Points, given: Arguments) -> Context:
             names = name, f"{name}_batch", f"{name}_key_padding_mask"
-            return read_tokens(
-                x,
-                self.embed_dim,
-                batch,
-                padding,
-                batch_first=self.batch_first,
-                batch_size=batch_size,
-                names=names,
-                like=self.linear1,
-            )
+            form = Form(batch_first=self.batch_first, batch_size=batch_size, names=names, like=self.linear1)
+            return Context(x, given, self.embed_dim, False, **form | Form(prepared=None))
 
-        queries = read_side("tgt", tgt, tgt_batch, tgt_key_padding_mask)
-        keys = read_side("memory", memory, memory_batch, memory_key_padding_mask)
-        given = Arguments(tgt_mask) if isinstance(tgt, Tensor) else Arguments(tgt_mask).with_attributes(tgt, None, None)
-        cross = shared(_read_memory_mask, queries, keys, memory_mask, batch_size, self.num_heads)
-        own = read_context(queries, given, self.num_heads, mask_name="tgt_mask")
-        x, query_pos = queries.rows(tgt), queries.embedding("query_pos", query_pos, self.embed_dim)
-        value, need_weights = keys.rows(memory), return_attention_weights
-        key = with_pos(value, keys.embedding("pos", pos, self.embed_dim))
+        own = read("tgt", tgt, Arguments(tgt_mask, tgt_batch, key_padding_mask=tgt_key_padding_mask))
+        sources = read("memory", memory, Arguments(None, memory_batch, key_padding_mask=memory_key_padding_mask))
+        cross = own.onto(sources, return_attention_weights)
+        clouds = own.tokens.clouds, sources.tokens.clouds
+        cross.pattern = shared(_read_memory_mask, memory_mask, *clouds, batch_size, self.num_heads)
+        own.read_pattern(self.num_heads, name="tgt_mask")
+        x, query_pos = own.rows, own.tokens.embedding("query_pos", query_pos, self.embed_dim)
+        key = with_pos(sources.rows, sources.tokens.embedding("pos", pos, self.embed_dim))
 
         def own_inputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             query = with_pos(x, query_pos)
             return query, query, query if self.pos_in_value else x
 
         def cross_inputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return with_pos(x, query_pos), key, key if self.pos_in_value else value
+            return with_pos(x, query_pos), key, key if self.pos_in_value else sources.rows
 
-        first, second = self.self_attn, self.multihead_attn
-        if plan := self._plan(x, [(first, self.dropout1), (second, self.dropout2)], self.norm3, self.dropout3):
-            modes, (own_proj, proj, mlp) = plan
-            x, _ = self._fused_attention(x, self.norm1, first, own_inputs, own_proj, own, modes, False)
-            x, weights = self._fused_attention(x, self.norm2, second, cross_inputs, proj, cross, modes, need_weights)
-            x = self._fused_feed_forward(x, self.norm3, mlp, modes)
-        elif self.norm_first:
-            x = x + self.dropout1(first(*own_inputs(self.norm1(x)), own, False)[0])
-            attended, weights = second(*cross_inputs(self.norm2(x)), cross, need_weights)
+        if plan := self._plan(x):
+            return cross.result(*self._fused(plan, x, (own_inputs, own), (cross_inputs, cross)))
+        if self.norm_first:
+            x = x + self.dropout1(self.self_attn(*own_inputs(self.norm1(x)), own)[0])
+            attended, weights = self.multihead_attn(*cross_inputs(self.norm2(x)), cross)
             x = x + self.dropout2(attended)
             x = x + self.dropout3(self._feed_forward(self.norm3(x)))
         else:
-            x = self.norm1(x + self.dropout1(first(*own_inputs(x), own, False)[0]))
-            attended, weights = second(*cross_inputs(x), cross, need_weights)
+            x = self.norm1(x + self.dropout1(self.self_attn(*own_inputs(x), own)[0]))
+            attended, weights = self.multihead_attn(*cross_inputs(x), cross)
             x = self.norm2(x + self.dropout2(attended))
             x = self.norm3(x + self.dropout3(self._feed_forward(x)))
-        return (queries.restore(x, tgt), weights) if need_weights else queries.restore(x, tgt)
+        return cross.result(x, weights)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
@@ -151,15 +139,8 @@ class TransformerDecoderLayer(DetrLayer):
         return f"{super().extra_repr()}, pos_in_value={self.pos_in_value}"
 
 
-def _read_memory_mask(queries: Tokens, keys: Tokens, mask: Mask, batch_size: int | None, num_heads: int) -> Context:
-    _check_same_count(queries.clouds, keys.clouds, batch_size, may_wait=not isinstance(mask, Pattern))
-    pattern = read_mask("memory_mask", mask, queries.clouds, keys.clouds, num_heads, stacked_heads=True)
-    check_cutoff(pattern)
-    return Context(queries, keys, pattern, Arguments())
-
-
-def _check_same_count(queries: Clouds, keys: Clouds, batch_size: int | None, may_wait: bool) -> None:
-    counts = [side.count_if_known(may_wait) for side in (queries, keys)]
+def _read_memory_mask(mask: Mask, queries: Clouds, keys: Clouds, batch_size: int | None, heads: int) -> Pattern:
+    counts = [side.count_if_known(may_wait=not isinstance(mask, Pattern)) for side in (queries, keys)]
     known = [count for count in (*counts, batch_size) if count is not None]
     if any(count != known[0] for count in known):
         raise ValueError(
@@ -169,3 +150,5 @@ def _check_same_count(queries: Clouds, keys: Clouds, batch_size: int | None, may
     if None in counts:
         message = "`tgt` and `memory` must hold the same number of clouds"
         require(queries.count_on_device() == keys.count_on_device(), message)
+    check_cutoff(pattern := read_mask("memory_mask", mask, queries, keys, heads, stacked_heads=True))
+    return pattern

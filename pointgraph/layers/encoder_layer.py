@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from pointgraph.inputs.tokens import Input, read_tokens
+from pointgraph.inputs.tokens import Form, Input
 from pointgraph.layers.calls import Call
-from pointgraph.layers.context import Arguments, prepared_clouds, read_context
+from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.detr_layer import DetrLayer, with_pos
 from pointgraph.layers.resolvers import Options, Spec, make_activation
 from pointgraph.ops.attention.multihead import Weights
@@ -40,6 +40,8 @@ class TransformerEncoderLayer(DetrLayer):
         torch.Size([10, 2, 32])
     """
 
+    _attentions = ("self_attn",)
+
     def __init__(
         self,
         embed_dim: int,
@@ -55,8 +57,8 @@ class TransformerEncoderLayer(DetrLayer):
         bias: bool = True,
         neighborhood: Neighborhood | None = None,
     ) -> None:
-        super().__init__(embed_dim, num_heads, norm_first, batch_first)
-        self._add_modules(["self_attn"], mlp_dim, dropout, layer_norm_eps, bias)
+        super().__init__(embed_dim, num_heads, mlp_dim, dropout, layer_norm_eps, bias)
+        self.norm_first, self.batch_first = norm_first, batch_first
         self.activation = make_activation(act, act_kwargs)
         self.neighborhood = check_neighborhood(neighborhood)
 
@@ -89,39 +91,27 @@ class TransformerEncoderLayer(DetrLayer):
         Returns:
             The new tokens in the form of `src`, or `(tokens, weights)`.
         """
-        tokens = read_tokens(
-            src,
-            self.embed_dim,
-            batch,
-            src_key_padding_mask,
-            batch_first=self.batch_first,
-            names=("src", "batch", "src_key_padding_mask"),
-            like=self.linear1,
-            prepared=prepared_clouds(src_mask, edge_index),
-        )
-        given = Arguments(src_mask, edge_index, bias=bias, edge_shift=edge_shift)
-        given = given if isinstance(src, Tensor) else given.with_attributes(src, self.neighborhood, None)
-        context = read_context(tokens, given, self.num_heads, self.neighborhood, mask_name="src_mask")
-        x, pos, need_weights = tokens.rows(src), tokens.embedding("pos", pos, self.embed_dim), return_attention_weights
+        given = Arguments(src_mask, batch, edge_index, None, None, src_key_padding_mask, bias, edge_shift)
+        form = Form(batch_first=self.batch_first, names=("src", "batch", "src_key_padding_mask"), like=self.linear1)
+        context = Context(src, given, self.embed_dim, return_attention_weights, **form)
+        context.read_pattern(self.num_heads, self.neighborhood, name="src_mask")
+        x, pos = context.rows, context.tokens.embedding("pos", pos, self.embed_dim)
 
         def inputs_of(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             query = with_pos(x, pos)
             return query, query, x
 
-        attn = self.self_attn
-        if plan := self._plan(x, [(attn, self.dropout1)], self.norm2, self.dropout2):
-            modes, (proj, mlp) = plan
-            x, weights = self._fused_attention(x, self.norm1, attn, inputs_of, proj, context, modes, need_weights)
-            x = self._fused_feed_forward(x, self.norm2, mlp, modes)
-        elif self.norm_first:
-            attended, weights = attn(*inputs_of(self.norm1(x)), context, need_weights)
+        if plan := self._plan(x):
+            return context.result(*self._fused(plan, x, (inputs_of, context)))
+        if self.norm_first:
+            attended, weights = self.self_attn(*inputs_of(self.norm1(x)), context)
             x = x + self.dropout1(attended)
             x = x + self.dropout2(self._feed_forward(self.norm2(x)))
         else:
-            attended, weights = attn(*inputs_of(x), context, need_weights)
+            attended, weights = self.self_attn(*inputs_of(x), context)
             x = self.norm1(x + self.dropout1(attended))
             x = self.norm2(x + self.dropout2(self._feed_forward(x)))
-        return (tokens.restore(x, src), weights) if need_weights else tokens.restore(x, src)
+        return context.result(x, weights)
 
     if TYPE_CHECKING:
         __call__: Call[Weights]

@@ -4,9 +4,9 @@ A layer's plain `forward` calls every module, and is the definition. Where nobod
 linears and dropout is one operation instead. A plan holds for one call, so it is never stale, copied or shared.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch_geometric.nn as pyg
@@ -14,12 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pointgraph import kernels
-from pointgraph.inputs.tokens import Tokens
 from pointgraph.kernels.elementwise import ACTIVATIONS
 from pointgraph.kernels.operands import Linears
 from pointgraph.layers.context import Context
-from pointgraph.layers.norms import apply_norm
-from pointgraph.layers.parts import GatedMLP
 from pointgraph.layers.resolvers import Part
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import add_branch, project
@@ -40,78 +37,69 @@ class Parts(NamedTuple):
     activation: object = None
     hidden_dropout: Part | float | None = None
     out_linear: object = None
-    container: object = None
-    """The module that holds the others."""
-    inner_norm: object = None
-    """The identity between the linears of PyG's `MLP`."""
+    skipped: tuple[object, ...] = ()
+    """Other modules that would go uncalled, such as the one that holds these."""
+    pieces: int = 1
+    """Into how many tensors the first linear's result is split. In an MLP, two are a gate and what it gates."""
 
 
 class Chain(NamedTuple):
     """`Parts` as the operands of one operation, with the modules that are still called before and after it."""
 
     linears: Linears
+    pieces: int
     norm: Part | None = None
     scale: Part | None = None
-    is_gated: bool = False
 
 
 class Plan(NamedTuple):
     modes: Modes
-    chains: list[Chain]
+    chains: Sequence[Chain]
 
 
-class Attends(Protocol):
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, context: Context, modes: Modes, need_weights: bool
-    ) -> tuple[Tensor, Weights | None]: ...
-
-
-def plan_for(x: Tensor, *parts: Parts, skipped: Sequence[object] = ()) -> Plan | None:
-    """The gate: a chain for each of `parts`, unless someone expects one of them, or of `skipped`, to be called."""
+def plan_for(x: Tensor, *parts: Parts) -> Plan | None:
+    """The gate: a chain for each of `parts`, unless someone expects one of their modules to be called."""
     modes = kernels.read_modes(x)
-    if not modes.may_fuse or not are_stock(sum(parts, tuple(skipped))):
-        return None
-    chains = []
+    modules: list[object] = []
     for each in parts:
-        if (chain := _read_chain(each)) is None:
-            return None
-        chains.append(chain)
-    return Plan(modes, chains)
+        modules += each[:7] + each.skipped
+    if not modes.may_fuse or not are_stock(modules) or not all(chains := [*map(_read_chain, parts)]):
+        return None
+    return Plan(modes, chains)  # type: ignore[arg-type]
 
 
 def attention_branch(
-    attention: Attends,
-    inputs: Iterable[tuple[Tensor, Tokens | None, Chain, int]],
-    output: Chain,
+    attend: Callable[[Tensor, Tensor, Tensor, Context, Modes], tuple[Tensor, Weights | None]],
+    inputs: Sequence[Tensor],
+    plan: Plan,
     context: Context,
-    modes: Modes,
-    need_weights: bool,
     residual: Tensor | None = None,
     row_scale: Tensor | None = None,
 ) -> tuple[Tensor, Weights | None]:
-    """`residual + row_scale * attention(...)`. Each input's chain makes the stated number of query, key and value."""
+    """`residual + row_scale * attention(norm(inputs))`. The plan starts with a chain for each input and the output."""
     projected: list[Tensor] = []
-    for x, tokens, chain, pieces in inputs:
-        x = x if chain.norm is None else apply_norm(chain.norm, x, tokens)
-        projected += project(x, chain.linears, modes, pieces=pieces)
+    for x, chain in zip(inputs, plan.chains, strict=False):
+        side = context.sources if projected and context.sources else context
+        x = x if chain.norm is None else side.norm(chain.norm, x)
+        projected += project(x, chain.linears, plan.modes, pieces=chain.pieces)
     query, key, value = projected
-    mixed, weights = attention.attend(query, key, value, context, modes, need_weights)
-    if output.scale is None:
-        return project(mixed, output.linears, modes, residual, row_scale)[0], weights
-    return add_branch(residual, output.scale(project(mixed, output.linears, modes)[0]), row_scale), weights
+    mixed, weights = attend(query, key, value, context, plan.modes)
+    return mlp_branch(mixed, plan.chains[len(inputs)], plan.modes, None, residual, row_scale), weights
 
 
 def mlp_branch(
     x: Tensor,
-    tokens: Tokens | None,
     chain: Chain,
     modes: Modes,
+    context: Context | None = None,
     residual: Tensor | None = None,
     row_scale: Tensor | None = None,
 ) -> Tensor:
-    """`residual + row_scale * mlp(norm(x))`."""
-    x, linears = x if chain.norm is None else apply_norm(chain.norm, x, tokens), chain.linears
-    if chain.is_gated and linears.out_weight is not None:
+    """`residual + row_scale * mlp(norm(x))`, where a single linear counts as an MLP too."""
+    if chain.norm is not None:
+        x = chain.norm(x) if context is None else context.norm(chain.norm, x)
+    linears = chain.linears
+    if chain.pieces == 2 and linears.out_weight is not None:
         gate, up = project(x, Linears(*linears[:6]), modes, pieces=2)
         x = F.dropout(ACTIVATIONS[linears.activation][0](gate) * up, linears.hidden_dropout_p)
         linears = Linears(linears.out_weight, linears.out_bias, dropout_p=linears.dropout_p)
@@ -123,23 +111,21 @@ def mlp_branch(
 def call(module: Part, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """`residual + module(x)`, as one operation if that is a linear or an MLP, with or without a norm before it."""
     if plan := plan_for(x, parts_of(module)):
-        return mlp_branch(x, None, plan.chains[0], plan.modes, residual)
+        return mlp_branch(x, plan.chains[0], plan.modes, None, residual)
     return add_branch(residual, module(x), None)
 
 
-def parts_of(module: object, norm: Part | None = None, scale: Part | None = None) -> Parts:
-    """The parts of an MLP or a `Sequential`. Any other module counts as the linear, and so has to be one to fuse."""
-    if type(module) is pyg.MLP and module.plain_last and len(linears := module._modules["lins"]._modules) == 2:
-        hidden_p, p = module.dropout if module.training else (0, 0)
-        if type(inner_norm := module._modules["norms"]._modules["0"]) is nn.Identity:
-            first, second = linears.values()
-            return Parts(first, norm, float(p), scale, module.act, float(hidden_p), second, module, inner_norm)
-    if type(module) is GatedMLP:
-        return Parts(module.fc1, norm, module.drop, scale, module.act, module.drop, module.fc2, module)
+def parts_of(module: Part, norm: Part | None = None, scale: Part | None = None) -> Parts:
+    """The parts of PyG's `MLP` or of a `Sequential`. Any other module counts as the linear, so it has to be one."""
+    if isinstance(module, pyg.MLP) and type(module) is pyg.MLP and module.plain_last and len(module.dropout) == 2:
+        (first, second), inner_norm = module.lins._modules.values(), module.norms._modules["0"]
+        hidden_p, p = map(float, module.dropout) if module.training else (0.0, 0.0)
+        if type(inner_norm) is nn.Identity:
+            return Parts(first, norm, p, scale, module.act, hidden_p, second, (module, inner_norm))
     if type(module) is nn.Sequential and norm is None and 2 <= len(steps := list(module)) <= 4:
         norm = None if len(steps) == 3 else steps.pop(0)
         first, activation, second = steps if len(steps) == 3 else (steps[0], None, None)
-        return Parts(first, norm, None, scale, activation, None, second, module)
+        return Parts(first, norm, None, scale, activation, None, second, (module,))
     return Parts(module, norm, None, scale)
 
 
@@ -167,7 +153,7 @@ def _have_own_forwards(*kinds: type[nn.Module]) -> bool:
 
 def _read_chain(parts: Parts) -> Chain | None:
     """`None` if a kernel cannot stand in for one of the `parts`. Any norm will do, since it can be called."""
-    linear, norm, dropout, scale, activation, hidden_dropout, out_linear, container, _ = parts
+    linear, norm, dropout, scale, activation, hidden_dropout, out_linear, _, pieces = parts
     name = "identity" if out_linear is None else _activation_name(activation)
     if name is None or type(linear) not in _LINEARS or (out_linear is not None and type(out_linear) not in _LINEARS):
         return None
@@ -175,11 +161,10 @@ def _read_chain(parts: Parts) -> Chain | None:
     rates = []
     for each in hidden_dropout, dropout:
         if type(each) is nn.Dropout:
-            rates.append(float(each.p) if each.training else 0.0)
-        elif each is None or type(each) in (float, nn.Identity):
-            rates.append(each if type(each) is float else 0.0)
-        else:
+            each = float(each.p) if each.training else 0.0
+        elif each is not None and type(each) not in (float, nn.Identity):
             return None
+        rates.append(each if type(each) is float else 0.0)
 
     kind = type(norm)
     is_layer_norm = kind is nn.LayerNorm or (kind is pyg.LayerNorm and norm.mode == "node")  # type: ignore[union-attr]
@@ -203,7 +188,7 @@ def _read_chain(parts: Parts) -> Chain | None:
         eps = torch.finfo(torch.promote_types(weight.dtype, torch.float32)).eps if eps is None else float(eps)
     normed = weight, bias, norm_weight, norm_bias, eps, kind is not nn.RMSNorm
     linears = Linears(*normed, name, rates[0], out_weight, out_bias, rates[1])
-    return Chain(linears, norm if fused_norm is None else None, scale, type(container) is GatedMLP)
+    return Chain(linears, pieces, norm if fused_norm is None else None, scale)
 
 
 def _activation_name(activation: object) -> str | None:

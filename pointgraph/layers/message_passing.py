@@ -11,9 +11,9 @@ from torch_geometric.utils import subgraph
 from pointgraph.geometry.points import as_points, cloud_extremes
 from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Tokens, attribute
-from pointgraph.layers.context import Arguments, check_edge_rows, read_graph, search
+from pointgraph.layers.context import Context, check_edge_rows, read_graph, search
 from pointgraph.layers.resolvers import behind_wrappers
-from pointgraph.patterns import Graph, Neighborhood, Pattern
+from pointgraph.patterns import Graph, Neighborhood
 from pointgraph.patterns.masks import read_mask
 from pointgraph.patterns.neighborhoods import is_local
 from pointgraph.runtime.checks import describe
@@ -26,15 +26,6 @@ class ConvSignature(NamedTuple):
     needs_edge_attr: bool
     takes_pos: bool
     takes_batch: bool
-
-
-class ConvEdges(NamedTuple):
-    """The graph that a block's `conv` runs on."""
-
-    graph: Graph
-    edge_attr: Tensor | None
-    is_attended: bool
-    """Whether the block's attention follows the same graph."""
 
 
 def read_signature(conv: object) -> ConvSignature:
@@ -55,56 +46,46 @@ def read_signature(conv: object) -> ConvSignature:
     return ConvSignature(name, needs, "pos" in parameters, "batch" in parameters)
 
 
-def split_arguments(
-    x: object,
-    tokens: Tokens,
-    given: Arguments,
-    signature: ConvSignature,
-    neighborhood: Neighborhood | None,
-    edge_dim: int | None,
-) -> tuple[ConvEdges, Arguments]:
-    """The edges for a block's `conv`, and the arguments for its attention."""
-    (mask, edge_index), pos, clouds = given.sorted_masks(), attribute(x, "pos", given.pos), tokens.clouds
-    edge_index, graph = attribute(x, "edge_index", edge_index), None
+def take_edges(
+    context: Context, signature: ConvSignature, neighborhood: Neighborhood | None, edge_dim: int | None, hands_on: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The `edge_index` and `edge_attr` for `conv`. What is not for the attention too leaves the `context`.
+
+    If it `hands_on`, an attention along the same graph gets that prepared, and need not check or search again.
+    """
+    (mask, edge_index), given, clouds = context.masks(), context.given, context.tokens.clouds
+    edge_index, graph = attribute(context.data, "edge_index", edge_index), mask
     if edge_index is not None:
         graph = shared(read_graph, edge_index, clouds, clouds)
-    elif isinstance(mask, Pattern):
-        graph = shared(read_mask, "mask", mask, clouds, clouds, 1, False)
+    elif isinstance(mask, Graph):
+        shared(read_mask, "mask", mask, clouds, clouds, 1, False)
     elif mask is None and neighborhood is not None and is_local(neighborhood):
-        graph = search(neighborhood, tokens, pos)
+        graph = shared(search, context.tokens, given.pos, neighborhood._key, neighborhood)
+        hands_on = hands_on and given.bias is None and given.edge_shift is None  # A search has to refuse those.
     if not isinstance(graph, Graph):
         raise ValueError("`conv` needs a graph: pass `edge_index`, or use a KNN or Radius neighborhood")
     if graph.cutoff is not None:
-        raise ValueError(
-            "`conv` cannot fade its messages, so on a graph with a smooth cutoff its output would jump; "
-            "give it a graph of its own as `edge_index`"
-        )
+        raise ValueError("`conv` would jump at a smooth cutoff, since it cannot fade; pass it its own `edge_index`")
 
-    edge_attr = given.features_of(mask if edge_index is None else edge_index, x) if signature.edge_attr else None
-    if mask is not None or neighborhood is not None:
-        rest = given._replace(mask=mask, edge_index=None, pos=pos)
-    else:
-        rest = given._replace(edge_index=edge_index if given.mask is None else None, pos=pos)
-    if edge_dim is not None:
-        rest = rest._replace(edge_attr=given.features_of(edge_index if mask is None else mask, x))
-    elif signature.edge_attr is not None:
-        rest = rest._replace(edge_attr=None)
-    edge_attr = None if edge_attr is None else check_edge_rows(edge_attr, graph)
-    has_edge_values = given.bias is not None or given.edge_shift is not None  # A searched graph must refuse them.
-    is_attended = mask is None and (not has_edge_values if edge_index is None else neighborhood is None)
-    return ConvEdges(graph, edge_attr, is_attended), rest
+    edge_attr = context.features_of(mask if edge_index is None else edge_index) if signature.edge_attr else None
+    attended = edge_index if mask is None else mask
+    if edge_dim is not None or signature.edge_attr:
+        given = given._replace(edge_attr=context.features_of(attended) if edge_dim else None)
+    if hands_on and mask is None and (edge_index is None or neighborhood is None):
+        given = given._replace(mask=graph, edge_index=None)
+    elif mask is not None or neighborhood is not None:
+        given = given._replace(mask=mask, edge_index=None)
+    elif given.mask is None:
+        given = given._replace(edge_index=edge_index)
+    context.given, context.data = given, None
+    return graph.edge_index, None if edge_attr is None else check_edge_rows(edge_attr, graph)
 
 
 def run_conv(
-    conv: nn.Module,
-    signature: ConvSignature,
-    x: Tensor,
-    tokens: Tokens,
-    edges: ConvEdges,
-    given: Arguments,
+    conv: nn.Module, signature: ConvSignature, x: Tensor, edge_index: Tensor, edge_attr: Tensor | None, context: Context
 ) -> Tensor:
-    """`conv` on the real rows and the `edges` among them. Padding gets zeros."""
-    edge_index, edge_attr = edges.graph.edge_index, edges.edge_attr
+    """`conv` on the real rows and the edges among them. Padding gets zeros."""
+    tokens, given = context.tokens, context.given
     if edge_attr is None and signature.needs_edge_attr:
         raise ValueError(f"{type(conv).__name__} needs an `edge_index` and the `edge_attr` that came with it")
     per_row = {"batch": tokens.clouds.batch} if signature.takes_batch else {}

@@ -7,7 +7,6 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.tokens import Tokens
 from pointgraph.kernels.operands import dropout_scale
 from pointgraph.layers.resolvers import Part, behind_wrappers
@@ -15,7 +14,8 @@ from pointgraph.layers.resolvers import Part, behind_wrappers
 
 def apply_norm(norm: Part, x: Tensor, tokens: Tokens | None = None) -> Tensor:
     """`norm(x)`. A norm that pools over the rows of `tokens` is told their clouds, and never sees padding."""
-    if type(norm) in (nn.LayerNorm, nn.RMSNorm, nn.Identity) or (type(norm) is pyg.LayerNorm and norm.mode == "node"):
+    is_per_node = type(norm) is pyg.LayerNorm and getattr(norm, "mode", None) == "node"
+    if is_per_node or type(norm) in (nn.LayerNorm, nn.RMSNorm, nn.Identity):
         return norm(x)
     return _call(norm, x) if tokens is None else _pooled_norm(norm, x, tokens)
 
@@ -34,9 +34,8 @@ def _pooled_norm(norm: Part, x: Tensor, tokens: Tokens) -> Tensor:
 
 def _call(norm: Part, x: Tensor, **keywords: Tensor) -> Tensor:
     """One row has no statistics, so a batch norm takes its running ones, unless it shares other ranks' rows."""
-    if not isinstance(norm, nn.Module) or not (norm.training or not getattr(norm, "track_running_stats", False)):
-        return norm(x, **keywords)
-    batch_norms = [each for each in norm.modules() if isinstance(each, _BatchNorm)] if x.shape[0] == 1 else []
+    modules = norm.modules() if isinstance(norm, nn.Module) and x.shape[0] == 1 else ()
+    batch_norms = [each for each in modules if isinstance(each, _BatchNorm)]
     if not batch_norms or (isinstance(batch_norms[0], nn.SyncBatchNorm) and torch.distributed.is_initialized()):
         return norm(x, **keywords)
     were_training = [each for each in batch_norms if each.training]
@@ -50,8 +49,9 @@ def _call(norm: Part, x: Tensor, **keywords: Tensor) -> Tensor:
             each.train()
 
 
-def drop_clouds(p: float, clouds: Clouds) -> Tensor:
+def drop_clouds(p: float, tokens: Tokens) -> Tensor:
     """Stochastic depth: `(N, 1)` factors that drop a residual branch for whole clouds."""
+    clouds = tokens.clouds
     if (count := clouds.count_if_known(may_wait=False)) is not None:
         places = clouds.batch
     else:  # Counting the clouds would be a host sync, so each takes the draw at its first sorted place.

@@ -54,10 +54,8 @@ class PatchEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels, self.pos_dim = check_count("in_channels", in_channels, 0), check_count("pos_dim", pos_dim)
-        self.num_patches, self.patch_size = (
-            check_count("num_patches", num_patches),
-            check_count("patch_size", patch_size),
-        )
+        self.num_patches = check_count("num_patches", num_patches)
+        self.patch_size = check_count("patch_size", patch_size)
         self.r = None if r is None else check_length("r", r)
         self.mlp = MLP([in_channels + pos_dim, check_count("dim", dim), dim], act=nn.GELU(), norm=None)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pointgraph.geometry.points import as_points
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.pairs import Pair, both
+from pointgraph.inputs.sharing import shared
 from pointgraph.kernels import read_modes
 from pointgraph.layers import fusion
 from pointgraph.layers.resolvers import reset
@@ -17,6 +18,7 @@ from pointgraph.ops.positions import EdgeEnds, distance_features, offset_feature
 from pointgraph.patterns import Graph
 from pointgraph.patterns.masks import read_mask
 from pointgraph.runtime.checks import check_count, check_device, check_float_tensor, check_length, describe
+from pointgraph.runtime.modes import Modes
 
 
 class RotaryEncoding(nn.Module):
@@ -51,16 +53,20 @@ class RotaryEncoding(nn.Module):
                     f"`query` and `key` must have shape ({points.shape[0]}, heads, an even size), a row for each of "
                     f"`pos`, got {tuple(query.shape)} and {tuple(key.shape)}"
                 )
-        settings, modes = (self.length_scale, self.span, query.shape[1], query.shape[2], query.dtype), read_modes(query)
-        table = rotary_table(query_pos, *settings)
-        key_table = table if key_pos is query_pos else rotary_table(key_pos, *settings)
-        return rotate(query, table, modes), rotate(key.to(query.dtype), key_table, modes)
+        return self.rotate(query, key.to(query.dtype), query_pos, key_pos, read_modes(query))
+
+    def rotate(self, query: Tensor, key: Tensor, query_pos: Tensor, key_pos: Tensor, modes: Modes) -> Pair[Tensor]:
+        """`forward` on checked tensors."""
+        settings = self.length_scale, self.span, query.shape[1], query.shape[2], query.dtype
+        table = shared(_rotary_table, query_pos, *settings)
+        key_table = table if key_pos is query_pos else _rotary_table(key_pos, *settings)
+        return rotate(query, table, modes), rotate(key, key_table, modes)
 
     def extra_repr(self) -> str:
         return f"length_scale={self.length_scale}, span={self.span}"
 
 
-def rotary_table(pos: Tensor, length_scale: float, span: float, heads: int, size: int, dtype: torch.dtype) -> Tensor:
+def _rotary_table(pos: Tensor, length_scale: float, span: float, heads: int, size: int, dtype: torch.dtype) -> Tensor:
     """The cosines and sines at `pos`, for heads of this size and type."""
     dims = pos.shape[1]
     pairs = size // 2 * (heads if size // 2 < dims else 1)  # Tiny heads share the axes out between them.
@@ -95,10 +101,11 @@ class GraphEncoding(nn.Module, ABC):
         ends = edge_ends(read_mask("graph", graph, targets, sources, 1), *points, edge_shift)
         if edge_shift is not None:
             read_edge_shift(edge_shift, ends.graph, points[0].shape[1])
-        return EdgeTerms(self.features(ends, dtype or self.key_weight.dtype), self.key_weight, self.value_weight)
+        features = self.features(ends, dtype or self.key_weight.dtype, read_modes(points[0]))
+        return EdgeTerms(features, self.key_weight, self.value_weight)
 
     @abstractmethod
-    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
+    def features(self, ends: EdgeEnds, dtype: torch.dtype, modes: Modes) -> Tensor:
         """`(E, F)`."""
 
 
@@ -125,8 +132,8 @@ class RelativeEncoding(GraphEncoding):
         self.length_scale, self.pos_dim = check_length("length_scale", length_scale), pos_dim
         self.reset_parameters()
 
-    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
-        return offset_features(ends, self.pos_dim, self.length_scale, dtype, read_modes(ends.source_pos))
+    def features(self, ends: EdgeEnds, dtype: torch.dtype, modes: Modes) -> Tensor:
+        return shared(offset_features, ends, self.pos_dim, self.length_scale, dtype, modes)
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, pos_dim={self.pos_dim}"
@@ -153,8 +160,8 @@ class DistanceEncoding(GraphEncoding):
         self.length_scale = check_length("length_scale", length_scale)
         self.reset_parameters()
 
-    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
-        return distance_features(ends, self.key_weight.shape[1], self.length_scale, dtype)
+    def features(self, ends: EdgeEnds, dtype: torch.dtype, modes: Modes) -> Tensor:
+        return shared(distance_features, ends, self.key_weight.shape[1], self.length_scale, dtype)
 
     def extra_repr(self) -> str:
         return f"{self.key_weight.shape[0]}, length_scale={self.length_scale}, features={self.key_weight.shape[1]}"
@@ -192,7 +199,7 @@ class EdgeEncoding(GraphEncoding):
         self._reset_matrices()
         reset(self.network)
 
-    def features(self, ends: EdgeEnds, dtype: torch.dtype) -> Tensor:
+    def features(self, ends: EdgeEnds, dtype: torch.dtype, modes: Modes) -> Tensor:
         out = fusion.call(self.network, ends.offsets(self.key_weight.dtype).to(self.key_weight.dtype))
         shape = ends.graph.num_edges, self.key_weight.shape[1]
         if not isinstance(out, Tensor) or out.shape != shape:

@@ -15,7 +15,7 @@ from torch_geometric.nn import norm as pyg_norms
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.resolver import normalize_string
 
-from pointgraph.runtime.checks import check_probability, describe
+from pointgraph.runtime.checks import describe
 
 Part = Callable[[Tensor], Tensor]
 Kind = TypeVar("Kind", bound=nn.Module)
@@ -111,13 +111,5 @@ def inner_module(module: object, kind: type[Kind]) -> Kind | None:
     """`module` if it is a `kind`, or else the first that it wraps."""
     if isinstance(module, kind):
         return module
-    return (
-        next((each for each in module.modules() if isinstance(each, kind)), None)
-        if isinstance(module, nn.Module)
-        else None
-    )
-
-
-def make_dropout(name: str, p: float) -> nn.Dropout:
-    """Dropout whose error names the caller's argument."""
-    return nn.Dropout(check_probability(name, p))
+    modules = module.modules() if isinstance(module, nn.Module) else ()
+    return next((each for each in modules if isinstance(each, kind)), None)

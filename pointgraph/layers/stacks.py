@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.inputs import sharing
-from pointgraph.inputs.tokens import Input, Points, features, read_tokens
+from pointgraph.inputs.tokens import Input, Points, features
 from pointgraph.layers.block import TransformerBlock
 from pointgraph.layers.calls import Call, DecoderKeywords, call_layer
-from pointgraph.layers.context import prepared_clouds
+from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.decoder_layer import TransformerDecoderLayer
 from pointgraph.layers.encoder_layer import TransformerEncoderLayer
-from pointgraph.layers.norms import apply_norm
 from pointgraph.layers.resolvers import Spec, make_norm, reset
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Window
@@ -30,7 +29,7 @@ def alternate_shifts(layers: Iterable[nn.Module]) -> None:
     """Flip every second layer's `Window`, so that information crosses the cuts."""
     for layer in list(layers)[1::2]:
         if isinstance(window := layer.neighborhood, Window):
-            layer.neighborhood = check_neighborhood(replace(window, shift=not window.shift))
+            layer.neighborhood = check_neighborhood(replace(window, shift=not window.shift))  # type: ignore[assignment]
 
 
 def _from_torch(template: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer, kind: type[Layer]) -> Layer:
@@ -83,10 +82,8 @@ class Stack(nn.Module):
 
     def __init__(self, template: nn.Module, dim: int, num_layers: int, norm: Spec) -> None:
         super().__init__()
-        self.num_layers, self._batch_first = (
-            check_count("num_layers", num_layers),
-            getattr(template, "batch_first", True),
-        )
+        self.num_layers = check_count("num_layers", num_layers)
+        self._batch_first = getattr(template, "batch_first", True)
         for index in range(num_layers):
             layer = copy.deepcopy(template).train()
             reset(layer)
@@ -114,14 +111,15 @@ class Stack(nn.Module):
         """Each layer's result, in turn."""
         prepared = sharing.current()
         for layer in self.layers:
-            x, weights = call_layer(layer, x, keywords, prepared, need_weights)
+            x, weights = call_layer(layer, x, keywords, need_weights, prepared)
             yield x, weights
 
     def _normed(self, x: Input, batch: Tensor | None, padding: Tensor | None, mask: Mask) -> Input:
         if self.norm is None:
             return x
-        tokens = read_tokens(x, None, batch, padding, batch_first=self._batch_first, prepared=prepared_clouds(mask))
-        return tokens.restore(apply_norm(self.norm, tokens.rows(x), tokens), x)
+        given = Arguments(mask, batch, key_padding_mask=padding)
+        context = Context(x, given, None, False, batch_first=self._batch_first)
+        return context.tokens.restore(context.norm(self.norm, context.rows), x)
 
     def extra_repr(self) -> str:
         norm = "None" if self.norm is None else type(self.norm).__name__
@@ -178,16 +176,7 @@ class TransformerEncoder(Stack):
         if edge_attr is not None and not self._of_blocks:
             raise ValueError("got `edge_attr`, but only a TransformerBlock with `edge_dim` or `conv` takes it")
         padding = {"key_padding_mask" if self._of_blocks else "src_key_padding_mask": src_key_padding_mask}
-        keywords = {
-            "mask": mask,
-            "batch": batch,
-            "edge_index": edge_index,
-            "pos": pos,
-            "edge_attr": edge_attr,
-            "bias": bias,
-            "edge_shift": edge_shift,
-            **padding,
-        }
+        keywords = Arguments(mask, batch, edge_index, edge_attr, pos, None, bias, edge_shift)._asdict() | padding
         out, all_weights = src, []
         for out, weights in self._run(src, keywords, return_attention_weights):  # noqa: B007
             all_weights.append(weights)

@@ -16,12 +16,13 @@ from pointgraph.inputs.tokens import read_tokens
 from pointgraph.kernels import read_modes
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import edge_terms
-from pointgraph.ops.attention.multihead import multi_head_attention
+from pointgraph.layers.context import check_edge_rows
+from pointgraph.ops.attention.multihead import HeadOptions, LogitTerms, multi_head_attention
 from pointgraph.ops.attention.request import check_cutoff
 from pointgraph.patterns import Graph
 from pointgraph.patterns.edges import read_edge_index
 from pointgraph.patterns.masks import read_mask
-from pointgraph.runtime.checks import check_device, check_float_tensor, describe
+from pointgraph.runtime.checks import check_float_tensor, describe
 
 _STEPS = "propagate", "message", "aggregate", "update"
 _HOOKS = [f"_{step}_forward_{when}hooks" for step in _STEPS[:3] for when in ("", "pre_")]
@@ -87,18 +88,9 @@ class FusedTransformerConv(pyg.TransformerConv):
         value, edges = fusion.call(self.lin_value, source), None
         if self.lin_edge is not None:
             edges = edge_terms(self.lin_edge, self._read_features(edge_attr, graph).to(query.dtype))
-        out, weights = multi_head_attention(
-            query,
-            key,
-            value,
-            graph,
-            read_modes(query),
-            heads=self.heads,
-            scale=self.out_channels**-0.5,
-            dropout=self.dropout if self.training else 0.0,
-            edges=edges,
-            need_weights=isinstance(return_attention_weights, bool),  # As in the parent, even `False` asks for them.
-        )
+        options = HeadOptions(self.heads, self.out_channels**-0.5, self.dropout if self.training else 0.0, edges)
+        modes, need_weights = read_modes(query), isinstance(return_attention_weights, bool)  # Even `False`, as in PyG.
+        out, weights = multi_head_attention(query, key, value, graph, options, modes, LogitTerms(), need_weights)
         out = self._add_root(out if self.concat else out.reshape(-1, self.heads, self.out_channels).mean(dim=1), target)
         if not isinstance(weights, tuple):
             return out
@@ -130,8 +122,7 @@ class FusedTransformerConv(pyg.TransformerConv):
         width, shape = getattr(self.lin_edge, "in_channels", -1), edge_attr.shape
         if len(shape) != 2 or shape[0] != graph.num_edges or (width > 0 and shape[1] != width):
             raise ValueError(f"`edge_attr` must have shape ({graph.num_edges}, {width}), got {describe(edge_attr)}")
-        check_device("edge_attr", edge_attr, graph.query_clouds.device)
-        return edge_attr
+        return check_edge_rows(edge_attr, graph)
 
     def _add_root(self, out: Tensor, x: Tensor) -> Tensor:
         if not self.root_weight:

@@ -1,8 +1,7 @@
 """Backbones made of layers."""
 
 from pointgraph.models.encoder import PointEncoder
-from pointgraph.models.export import to_onnx
-from pointgraph.models.hierarchy import Hierarchy
+from pointgraph.models.hierarchy import Hierarchy, to_onnx
 from pointgraph.models.ptv3 import PointTransformerV3
 from pointgraph.models.unet import PointUNet
 

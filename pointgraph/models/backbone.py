@@ -1,5 +1,6 @@
 """What all backbones share: reading a call, preparing its geometry, and running on that."""
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import cast
 
@@ -18,12 +19,18 @@ from pointgraph.patterns.serialized import read_cells
 from pointgraph.runtime.checks import check_device, describe
 from pointgraph.runtime.devices import outside_inference_mode
 
+_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
+_Places = tuple[Tensor | None, Tensor | None, int | None, Tensor | None]
+"""A call's `pos`, `batch`, `batch_size` and `cells`."""
 
-class Backbone(nn.Module):
+
+class Backbone(nn.Module, ABC):
     """A model on a hierarchy of voxels. A subclass holds its modules, and says how to build its levels and run them."""
 
     in_channels: int
     voxel_size: float
+    grid: object
+    """The settings that decide the voxels. A hierarchy must have been prepared with equal ones."""
 
     def reset_parameters(self) -> None:
         """Initialise the model afresh."""
@@ -40,7 +47,7 @@ class Backbone(nn.Module):
     ) -> Hierarchy:
         """Do all the geometry of a call, for `model(x, hierarchy=...)`. `pos` may be a `Data`. It reads no weight."""
         data, pos = (pos, None) if has_attributes(pos) else (None, cast(Tensor | None, pos))
-        return self._read_points(data, pos, batch, batch_size, cells, is_kept=True)[1]
+        return self._read_points(data, (pos, batch, batch_size, cells), is_kept=True)[1]
 
     def forward(
         self,
@@ -51,7 +58,8 @@ class Backbone(nn.Module):
         *,
         cells: Tensor | None = None,
         hierarchy: Hierarchy | None = None,
-    ) -> Tensor:
+        return_stages: bool = False,
+    ) -> Tensor | list[Tensor]:
         """Apply the model.
 
         Args:
@@ -61,95 +69,71 @@ class Backbone(nn.Module):
             batch_size: Number of clouds, if the last ones are empty.
             cells: `(N, 3)` integers from 0 up: each point's voxel. Without `pos`, points lie at their voxels' centres.
             hierarchy: What `prepare` returned, in place of the last four.
+            return_stages: For a decoder: return a list that ends with each stage's features, finest first.
         """
-        return sharing.current().call(self._forward, *self._read(x, pos, batch, batch_size, cells, hierarchy))
+        rows, hierarchy = self._read(x, (pos, batch, batch_size, cells), hierarchy)
+        if return_stages:
+            return sharing.current().call(self._stages, False, rows, hierarchy)
+        return sharing.current().call(self._forward, False, rows, hierarchy)
 
     def features(
         self,
         x: Points | None,
         pos: Tensor | None = None,
         batch: Tensor | None = None,
-        batch_size: int | None = None,
         *,
         cells: Tensor | None = None,
         hierarchy: Hierarchy | None = None,
     ) -> list[Pooled]:
         """Every stage's points and features, finest first. Each one's `unpool` leads to the points before it."""
-        rows, hierarchy = self._read(x, pos, batch, batch_size, cells, hierarchy)
-        stages = zip(hierarchy.levels, sharing.current().call(self._features, rows, hierarchy), strict=True)
+        rows, hierarchy = self._read(x, (pos, batch, None, cells), hierarchy)
+        stages = sharing.current().call(self._stages, False, rows, hierarchy)[-len(hierarchy.levels) :]
         count = None if hierarchy.batch is None else hierarchy.num_clouds
-        return [level.pooled(out).with_count(count) for level, out in stages]
+        return [level.pooled(out).with_count(count) for level, out in zip(hierarchy.levels, stages, strict=True)]
 
+    @abstractmethod
     def _stem(self) -> nn.Module:
         """The module that reads the input features."""
-        raise NotImplementedError
 
-    def _grid(self) -> object:
-        """The settings that decide the voxels. A hierarchy must have been prepared with equal ones."""
-        raise NotImplementedError
-
+    @abstractmethod
     def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
         """Each stage's geometry, for one call unless it `is_kept`."""
-        raise NotImplementedError
 
-    def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _stages(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]: ...
 
-    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
-        raise NotImplementedError
+    @abstractmethod
+    def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor: ...
 
     def _centres(self, cells: Tensor) -> Tensor:
         """The coordinates of points that came as cells alone."""
         return (cells + 0.5) * self.voxel_size
 
-    def _read(
-        self,
-        x: Points | None,
-        pos: Tensor | None,
-        batch: Tensor | None,
-        batch_size: int | None,
-        cells: Tensor | None,
-        hierarchy: Hierarchy | None,
-    ) -> tuple[Tensor, Hierarchy]:
+    def _read(self, x: Points | None, places: _Places, hierarchy: Hierarchy | None) -> tuple[Tensor, Hierarchy]:
         """A call's features and their geometry, which is worked out unless it was given."""
         if hierarchy is None:
-            return self._read_points(x, pos, batch, batch_size, cells, is_kept=False)
-        if pos is not None or batch is not None or batch_size is not None or cells is not None:
-            raise ValueError(
-                "`hierarchy` already holds `pos`, `batch`, `batch_size` and `cells`; pass those to `prepare`, "
-                "and leave them out here"
-            )
+            return self._read_points(x, places, is_kept=False)
+        if any(each is not None for each in places):
+            raise ValueError("`hierarchy` holds `pos`, `batch` and `cells`: pass those to `prepare`, or leave them out")
         if not isinstance(hierarchy, Hierarchy):
             raise TypeError(f"`hierarchy` must be what the model's `prepare` returns, got {describe(hierarchy)}")
-        if hierarchy.settings != self._grid():
-            raise ValueError(f"`hierarchy` was prepared with {hierarchy.settings}, but this model has {self._grid()}")
+        if hierarchy.settings != self.grid:
+            raise ValueError(f"`hierarchy` was prepared with {hierarchy.settings}, but this model has {self.grid}")
         if self.in_channels == 0 and not isinstance(x, Tensor):
             rows = torch.empty(hierarchy.pos.shape[0], 0, device=hierarchy.pos.device)
         else:
             read_tokens(x, self.in_channels, like=self._stem() if self.in_channels else None)
             rows = features(cast(Points, x))
         hierarchy.check_fits(rows, attribute(x, "pos"), attribute(x, "batch"))
-        if (count := cloud_count(x)) is not None:
-            hierarchy = replace(hierarchy, num_clouds=count)
-        return rows, hierarchy
+        return rows, hierarchy if (count := cloud_count(x)) is None else replace(hierarchy, num_clouds=count)
 
-    def _read_points(
-        self,
-        x: Points | None,
-        pos: Tensor | None,
-        batch: Tensor | None,
-        batch_size: int | None,
-        cells: Tensor | None,
-        is_kept: bool,
-    ) -> tuple[Tensor, Hierarchy]:
+    def _read_points(self, x: Points | None, places: _Places, is_kept: bool) -> tuple[Tensor, Hierarchy]:
         """The features, which a hierarchy that `is_kept` does without, and a new hierarchy."""
-        pos = attribute(x, "pos", pos)
-        has_pos = pos is not None
-        if cells is not None:
-            if not isinstance(cells, Tensor) or cells.is_floating_point() or cells.dtype == torch.bool:
-                raise TypeError(f"`cells` must be a tensor of integers, got {describe(cells)}")
-            cells = read_cells("cells", cells)
-            pos = pos if has_pos else self._centres(cells)
+        given_pos, (batch, batch_size, cells) = attribute(x, "pos", places[0]), places[1:]
+        if cells is not None and getattr(cells, "dtype", None) not in _INTEGERS:
+            raise TypeError(f"`cells` must be a tensor of integers, got {describe(cells)}")
+        cells = None if cells is None else read_cells("cells", cells)
+        pos = self._centres(cells) if given_pos is None and cells is not None else given_pos
         channels = 0 if is_kept else self.in_channels
         rows, pos, clouds = read_point_input(x, pos, batch, channels, batch_size, like=self._stem())
         if cells is not None:
@@ -158,9 +142,8 @@ class Backbone(nn.Module):
                 raise ValueError(f"`cells` must have a row for each of {pos.shape[0]} points, got {describe(cells)}")
         if is_kept:  # The caller may change its tensors later.
             pos, clouds = pos.clone(), clouds.copy_to(pos.device)
-        levels = self._levels(pos, clouds, cells, is_kept)
-        batch = None if clouds.is_single else clouds.batch
-        return rows, Hierarchy(levels, pos, batch, _count_clouds(clouds, levels[0]), self._grid(), has_pos)
+        levels, batch = self._levels(pos, clouds, cells, is_kept), None if clouds.is_single else clouds.batch
+        return rows, Hierarchy(levels, pos, batch, _count_clouds(clouds, levels[0]), self.grid, given_pos is not None)
 
 
 def _count_clouds(clouds: Clouds, level: Level) -> int:

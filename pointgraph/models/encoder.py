@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from pointgraph.geometry.segments import check_reduction, reduce_segments
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
-from pointgraph.inputs import sharing
 from pointgraph.inputs.clouds import Clouds
-from pointgraph.inputs.tokens import Points
 from pointgraph.layers import fusion
 from pointgraph.models.backbone import Backbone
 from pointgraph.models.hierarchy import Hierarchy, Level
@@ -79,6 +77,7 @@ class PointEncoder(Backbone):
         self.in_channels, self.readout = check_count("in_channels", in_channels, 0), check_reduction(readout)
         self.voxel_sizes = _voxel_sizes(check_length("voxel_size", voxel_size), stride, count)
         self.voxel_size, self.origin = self.voxel_sizes[0], check_origin(origin)
+        self.grid = {"voxel sizes": self.voxel_sizes, "origin": self.origin}
         rows = zip(
             channels,
             per_stage("depths", depths, count),
@@ -97,31 +96,14 @@ class PointEncoder(Backbone):
             check_count("out_channels", out_channels)
             self.head = nn.Sequential(nn.LayerNorm(channels[-1]), nn.Linear(channels[-1], out_channels))
 
-    def forward(  # type: ignore[override]
-        self,
-        x: Points | None,
-        pos: Tensor | None = None,
-        batch: Tensor | None = None,
-        batch_size: int | None = None,
-        *,
-        cells: Tensor | None = None,
-        hierarchy: Hierarchy | None = None,
-        return_stages: bool = False,
-    ) -> Tensor | list[Tensor]:
-        """`(B, out_channels)`. With `return_stages`, for a decoder: the embedded points, then each stage's features."""
-        run = self._descend if return_stages else self._forward
-        return sharing.current().call(run, *self._read(x, pos, batch, batch_size, cells, hierarchy))
-
     def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
-        last, voxels = self._descend(x, hierarchy)[-1], hierarchy.levels[-1].voxels
+        last, voxels = self._stages(x, hierarchy)[-1], hierarchy.levels[-1].voxels
         assert voxels is not None
         out = reduce_segments(last, voxels.batch, hierarchy.num_clouds, self.readout)
         return out if self.head is None else self.head(out)
 
-    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
-        return self._descend(x, hierarchy)[1:]
-
-    def _descend(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+    def _stages(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+        """The embedded points, then each stage's features."""
         x = x if self.in_channels else next(self.stem.parameters()).new_ones(x.shape[0], 1)
         outputs = [x := fusion.call(self.stem, x)]
         for stage, level, widen in zip(self.stages, hierarchy.levels, [None, *self.widen], strict=True):
@@ -132,9 +114,6 @@ class PointEncoder(Backbone):
 
     def _stem(self) -> nn.Module:
         return self.stem
-
-    def _grid(self) -> object:
-        return {"voxel sizes": self.voxel_sizes, "origin": self.origin}
 
     def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
         batch, levels = None if clouds.is_single else clouds.batch, []

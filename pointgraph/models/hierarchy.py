@@ -1,27 +1,19 @@
 """A backbone's geometry, worked out before its features are."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pointgraph.geometry.points import as_points
+from pointgraph.geometry.taps import Taps
 from pointgraph.geometry.voxels import Voxels
 from pointgraph.layers.pooling import Pooled
+from pointgraph.patterns import Pattern
 from pointgraph.runtime.checks import check_device, describe, require
 from pointgraph.runtime.devices import Movable
-
-
-class Part(Protocol):
-    """A pattern, or a convolution's kernel map."""
-
-    def to(self, device: torch.device | str) -> Self: ...
-
-    def tensors(self) -> dict[str, Tensor]: ...
-
-    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Part": ...
 
 
 def _named(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -49,7 +41,7 @@ class Level:
     pos: Tensor
     batch: Tensor | None
     """Cloud ids, if the caller gave any."""
-    parts: dict[str, Part | Tensor] = field(default_factory=dict)
+    parts: dict[str, Pattern | Taps | Tensor] = field(default_factory=dict)
     """What the stage's blocks need. A neighbourhood's pattern is under its key."""
 
     def unpool(self, x: Tensor) -> Tensor:
@@ -145,3 +137,45 @@ class Hierarchy(Movable):
     def __repr__(self) -> str:
         sizes = [len(level.pos) for level in self.levels]
         return f"Hierarchy(points={len(self.pos)}, clouds={self.num_clouds}, levels={sizes})"
+
+
+class _OnTensors(nn.Module):
+    def __init__(self, model: nn.Module, hierarchy: Hierarchy, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+        self.rebuild = hierarchy.with_tensors
+
+    def forward(self, values: list[Tensor]) -> Tensor:
+        tensors = dict(zip(self.names, values, strict=True))
+        return self.model(tensors.get("x"), hierarchy=self.rebuild(tensors))
+
+
+def to_onnx(model: nn.Module, x: Tensor | None, hierarchy: Hierarchy, path: str | os.PathLike[str]) -> None:
+    """Export a backbone in eval mode, for any number of points and clouds. It needs `onnx` and `onnxscript`.
+
+    The file's inputs are `"x"` and the `tensors()` of a hierarchy. It does not check their indices.
+
+    Args:
+        model: A module that is called as `model(x, hierarchy=hierarchy)` and returns a tensor.
+        x: Example features, or `None` for a model that takes none.
+        hierarchy: What `prepare` gave for their points.
+        path: The file to write.
+    """
+    if any(module.training for module in model.modules()):
+        raise ValueError("the model is in training mode; call `model.eval()` before exporting it")
+    with torch.no_grad():
+        model(x, hierarchy=hierarchy)  # The exporter would bury an error's message.
+    tensors = hierarchy.tensors() if x is None else {"x": x, **hierarchy.tensors()}
+    values = [tensor.detach().clone() for tensor in tensors.values()]  # Aliases would become one input.
+    # A coordinate's or a feature's axis keeps its length.
+    axes = [range(1 if value.is_floating_point() else value.dim()) for value in values]
+    torch.onnx.export(
+        _OnTensors(model, hierarchy, [*tensors]).eval(),
+        (values,),
+        path,
+        input_names=[*tensors],
+        output_names=["out"],
+        dynamic_shapes=([dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes],),
+        external_data=False,
+        verbose=False,
+    )

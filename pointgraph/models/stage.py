@@ -1,24 +1,28 @@
 """The blocks that work at one resolution."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count as counter
 from typing import TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
+from pointgraph import kernels
 from pointgraph.inputs import sharing
 from pointgraph.layers import TransformerBlock
 from pointgraph.layers.calls import is_user_code
 from pointgraph.layers.positions import Encoding, named_encoding
 from pointgraph.layers.resolvers import Options, Spec, inner_module, reset
 from pointgraph.layers.stacks import alternate_shifts
-from pointgraph.models.checkpointing import checkpointed
 from pointgraph.models.hierarchy import Level
 from pointgraph.patterns import Global, Neighborhood
 from pointgraph.patterns.neighborhoods import check_neighborhood
+from pointgraph.runtime import settings
 from pointgraph.runtime.checks import check_count, describe
 
-Result = TypeVar("Result")
 Value = TypeVar("Value")
 _WHOLE_CLOUD = check_neighborhood(Global())
 
@@ -26,7 +30,7 @@ _WHOLE_CLOUD = check_neighborhood(Global())
 def per_stage(name: str, value: Value | Sequence[Value], count: int) -> list[Value]:
     """One setting for each of `count` stages."""
     if isinstance(value, str) or not isinstance(value, Sequence):
-        return [value] * count  # type: ignore[list-item]
+        return [value] * count
     if len(value) != count:
         raise ValueError(f"`{name}` must be one value or {count}, one for each stage, got {len(value)}")
     return list(value)
@@ -86,17 +90,24 @@ class Stage(nn.Module):
         """Initialise the stage afresh."""
         reset(*self.children())
 
-    def call(self, module: Callable[..., Result], x: Tensor, *arguments: object, **keywords: object) -> Result:
-        """`module(x, ...)`, with gradient checkpointing if that was chosen."""
-        assert isinstance(module, nn.Module)
-        is_users = is_user_code(module)
+    def call(self, module: nn.Module, x: Tensor, *arguments: object, **keywords: object) -> Tensor:
+        """`module(x, ...)`. A checkpoint repeats it on copies of the buffers, so that statistics are updated once."""
+        prepared, is_users = sharing.current(), is_user_code(module)
+        if not self.checkpoint or not torch.is_grad_enabled():
+            return prepared.call(module, is_users, x, *arguments, **keywords)
+        if torch.compiler.is_compiling():  # It updates buffers once. As for user code, nothing may be shared.
+            return prepared.call(checkpoint, True, partial(module, **keywords), x, *arguments, use_reentrant=False)
+        buffers, passes = {name: tensor.clone() for name, tensor in module.named_buffers()}, counter()
 
-        def run(x: Tensor) -> Result:
-            if is_users:
-                sharing.current().expect_user_code()
-            return module(x, *arguments, **keywords)
+        def run(x: Tensor) -> Tensor:
+            if not next(passes) or not buffers:
+                return prepared.call(module, is_users, x, *arguments, **keywords)
+            copies = {name: tensor.clone() for name, tensor in buffers.items()}
+            return prepared.call(functional_call, is_users, module, copies, (x, *arguments), keywords)
 
-        return checkpointed(run, module, x) if self.checkpoint and torch.is_grad_enabled() else run(x)
+        # A mode that keeps the module from fusing now will have ended when backward repeats it.
+        with settings.use(settings.current()._replace(fusion=kernels.read_modes(x).may_fuse)):
+            return checkpoint(run, x, use_reentrant=False)
 
 
 class NeighborhoodStage(Stage):

@@ -73,7 +73,8 @@ class PointUNet(Backbone):
             origin=origin,
             **options,
         )
-        self.in_channels, self.voxel_size, count = self.encoder.in_channels, self.encoder.voxel_size, len(channels)
+        self.in_channels, self.voxel_size, self.grid = in_channels, self.encoder.voxel_size, self.encoder.grid
+        count = len(channels)
         rows = zip(
             channels,
             per_stage("decoder_depths", decoder_depths, count - 1),
@@ -95,17 +96,14 @@ class PointUNet(Backbone):
         self.offset_stem = nn.Linear(3, width, bias=False) if offsets else None
 
     def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
-        embedded, finest, *_ = self._descend_and_ascend(x, hierarchy)
+        embedded, finest, *_ = self._stages(x, hierarchy)
         if self.offset_stem is not None:
             offsets = self._offsets(hierarchy.pos, hierarchy.levels[0]).to(next(self.offset_stem.parameters()).dtype)
             embedded = fusion.call(self.offset_stem, offsets, residual=embedded)
         out = embedded + hierarchy.levels[0].unpool(finest)  # Their own features tell apart the points of a voxel.
         return out if self.head is None else fusion.call(self.head, out)
 
-    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
-        return self._descend_and_ascend(x, hierarchy)[1:]
-
-    def _descend_and_ascend(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+    def _stages(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
         """The embedded points, then each stage's features on the way up."""
         embedded, *stages = self.encoder(x, hierarchy=hierarchy, return_stages=True)
         for index in reversed(range(len(self.stages))):
@@ -125,9 +123,6 @@ class PointUNet(Backbone):
 
     def _stem(self) -> nn.Module:
         return self._inner_encoder().stem
-
-    def _grid(self) -> object:
-        return self._inner_encoder()._grid()
 
     def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
         levels = self._inner_encoder()._levels(pos, clouds, cells, is_kept)

@@ -8,7 +8,7 @@ from torch import Tensor
 from pointgraph.geometry.curves import MAX_CELL
 from pointgraph.geometry.points import check_and_measure, widest
 from pointgraph.geometry.taps import Taps
-from pointgraph.geometry.voxels import Voxels, check_resolution, find_cells, voxelize
+from pointgraph.geometry.voxels import check_resolution, find_cells, voxelize
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.models.hierarchy import Level
 from pointgraph.models.ptv3.variants import VARIANTS
@@ -51,13 +51,11 @@ def build_levels(
     variant, batch = VARIANTS[grid.variant], None if clouds.is_single else clouds.batch
     if pos.shape[1] != 3:
         raise ValueError(f"`pos` must have shape (N, 3), got {tuple(pos.shape)}")
-    check_finite("pos", pos)
-    clouds.check(may_wait=True)
-    has_cells, cells = cells is not None, _find_cells(grid, pos, clouds) if cells is None else cells
-    voxels: Voxels | None = voxelize(cells, 1, batch)
-    if voxels is None or (has_cells and len(voxels.first) == len(cells)):
-        voxels = None  # The caller's own voxels keep their order.
-    else:  # Each voxel keeps a real point, as in the authors' sampling.
+    if has_cells := cells is not None:
+        check_finite("pos", pos)
+    found = voxelize(cells := _find_cells(grid, pos, clouds) if cells is None else cells, 1, batch)
+    voxels = None if has_cells and len(found.first) == len(cells) else found  # The caller's voxels keep their order.
+    if voxels is not None:  # Each voxel keeps a real point, as in the authors' sampling.
         cells, pos = cells[voxels.first], pos[voxels.first]
 
     levels, highest = [], None

@@ -68,6 +68,8 @@ class PointTransformerV3(Backbone):
         torch.Size([200, 3])
     """
 
+    grid: Grid
+
     def __init__(
         self,
         in_channels: int,
@@ -114,7 +116,7 @@ class PointTransformerV3(Backbone):
         self.voxel_size = check_length("voxel_size", voxel_size)
         sizes = list(accumulate(strides, mul, initial=self.voxel_size))
         rows = zip(channels, drop_paths, kinds, head_sizes, sizes, strict=True)
-        down = [StagePlan(*row, rope_base).check() for row in rows]
+        down = [StagePlan(*row, base, rope_base).check() for row in rows]
 
         up = []
         if count > 1 and len(base.decoder_channels if decoder_channels is None else decoder_channels):
@@ -127,18 +129,19 @@ class PointTransformerV3(Backbone):
                 sizes[:-1],
                 strict=True,
             )
-            up = [StagePlan(*row, rope_base if decoder_rope else None).check() for row in rows]
+            up = [StagePlan(*row, base, rope_base if decoder_rope else None).check() for row in rows]
 
-        levels = _plan_levels(down, up, per_stage("patch_size", patch_size, count), strides)
+        steps = zip([1, *strides], per_stage("patch_size", patch_size, count), down, strict=True)
+        levels = tuple(_plan_level(*step, *up[index : index + 1]) for index, step in enumerate(steps))
         self.grid = Grid(variant, self.voxel_size, _check_corner(origin), _check_orders(orders), levels)
 
         self.encoder, self.decoder = nn.ModuleList(), nn.ModuleList()
         for finer, plan in zip([in_channels, *channels], down, strict=False):
             entry = Transition(finer, plan.channels, base, is_stem=not self.encoder)
-            self.encoder.append(SerializedStage(entry, None, plan, base, options, checkpoint))
+            self.encoder.append(SerializedStage(entry, None, plan, options, checkpoint))
         for (plan, coarser), skipped in zip(pairwise([*up, down[-1]]), channels, strict=False):
             entry, skip = Transition(coarser.channels, plan.channels, base), Transition(skipped, plan.channels, base)
-            self.decoder.append(SerializedStage(entry, skip, plan, base, options, checkpoint))
+            self.decoder.append(SerializedStage(entry, skip, plan, options, checkpoint))
         width = up[0].channels if up else sum(channels)
         self.head = None if out_channels is None else nn.Linear(width, check_count("out_channels", out_channels))
 
@@ -182,7 +185,7 @@ class PointTransformerV3(Backbone):
                 x = torch.cat([stages.pop(), levels[index + 1].unpool(x)], dim=1)
         return levels[0].unpool(x if self.head is None else fusion.call(self.head, x))
 
-    def _features(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
+    def _stages(self, x: Tensor, hierarchy: Hierarchy) -> list[Tensor]:
         return self._encode(x, hierarchy.levels, self._patterns(hierarchy))
 
     def _encode(self, x: Tensor, levels: list[Level], patterns: list[list[Pattern]]) -> list[Tensor]:
@@ -193,9 +196,6 @@ class PointTransformerV3(Backbone):
 
     def _stem(self) -> nn.Module:
         return cast(Transition, inner_module(self.encoder, Transition)).linear
-
-    def _grid(self) -> Grid:
-        return self.grid
 
     def _levels(self, pos: Tensor, clouds: Clouds, cells: Tensor | None, is_kept: bool) -> list[Level]:
         may_shuffle = self.shuffle_orders and (is_kept or self.training)
@@ -238,20 +238,10 @@ def _drop_paths(name: str, depths: list[int], highest: float) -> list[tuple[floa
     return [tuple(next(rates) for _ in range(depth)) for depth in depths]
 
 
-def _plan_levels(
-    down: list[StagePlan], up: list[StagePlan], patch_sizes: list[int], strides: list[int]
-) -> tuple[LevelPlan, ...]:
-    levels = []
-    for index, (stride, patch_size) in enumerate(zip([1, *strides], patch_sizes, strict=True)):
-        stages = [down[index], *up[index : index + 1]]
-        level = LevelPlan(
-            stride=stride,
-            patch_size=check_count("patch_size", patch_size),
-            attention_depth=max(stage.depth * stage.attends for stage in stages),
-            convolves=any(stage.convolves for stage in stages),
-        )
-        levels.append(level)
-    return tuple(levels)
+def _plan_level(stride: int, patch_size: int, *stages: StagePlan) -> LevelPlan:
+    attention_depth = max(stage.depth * stage.attends for stage in stages)
+    convolves = any(stage.convolves for stage in stages)
+    return LevelPlan(stride, check_count("patch_size", patch_size), attention_depth, convolves)
 
 
 def _check_orders(orders: str | Sequence[str]) -> tuple[str, ...]:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pointgraph.geometry.taps import Taps
-from pointgraph.inputs.tokens import read_tokens
 from pointgraph.layers import Attention, RotaryEncoding, TransformerBlock, VoxelConv, fusion
-from pointgraph.layers.context import Arguments
+from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.norms import apply_norm
 from pointgraph.models.hierarchy import Level
 from pointgraph.models.ptv3.grid import STEM_SIZE
@@ -30,6 +29,7 @@ class StagePlan(NamedTuple):
     kind: str
     head_size: int
     voxel_size: float
+    variant: Variant
     rope_base: float | None
 
     @property
@@ -62,14 +62,10 @@ class StagePlan(NamedTuple):
 class Transition(nn.Module):
     """A linear, a norm and GELU, as they lie between stages. In some variants' stem, the linear is a convolution."""
 
-    def __init__(self, in_channels: int, channels: int, variant: Variant, is_stem: bool = False) -> None:
+    def __init__(self, inputs: int, channels: int, variant: Variant, is_stem: bool = False) -> None:
         super().__init__()
-        self.is_stem = is_stem
-        self.linear = (
-            VoxelConv(in_channels, channels, STEM_SIZE, bias=False)
-            if is_stem and variant.has_conv_stem
-            else nn.Linear(in_channels, channels)
-        )
+        self.is_stem, convolves = is_stem, is_stem and variant.has_conv_stem
+        self.linear = VoxelConv(inputs, channels, STEM_SIZE, bias=False) if convolves else nn.Linear(inputs, channels)
         self.norm = nn.BatchNorm1d(channels, 1e-3, momentum=0.01) if variant.has_conv_stem else nn.LayerNorm(channels)
         self.act = nn.GELU()
 
@@ -84,15 +80,13 @@ class BranchBlock(TransformerBlock):
     """A block that also returns what its MLP added, which version 1.5.1 convolves in place of the sum."""
 
     def forward(self, x: Tensor, mask: Pattern, *, pos: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        attn, given = self.attn, Arguments(mask, pos=pos)
-        tokens = read_tokens(x, self.dim, prepared=mask.query_clouds)
-        if type(attn) is Attention and (plan := self._plan(x, attn, fusion.Parts(attn.qkv, self.norm1))):
-            x, _ = self._fused_attention(plan, attn, x, tokens, given, False)
-            branch = fusion.mlp_branch(x, tokens, plan.chains[2], plan.modes, None, self._kept_clouds(tokens))
+        attn, context = self.attn, Context(x, Arguments(mask, pos=pos), self.dim, False)
+        if type(attn) is Attention and (plan := self._plan(x, attn, fusion.Parts(attn.qkv, self.norm1, pieces=3))):
+            x, _ = self._fused_attention(plan, x, context)
+            branch = self._fused_mlp(plan, x, context, residual=None)
         else:
-            attended, _ = self._attend(apply_norm(self.norm1, x, tokens), tokens, given, {}, False)
-            x = x + self._drop_path(attended, tokens)
-            branch = self._drop_path(self.mlp(apply_norm(self.norm2, x, tokens)), tokens)
+            x = x + self._drop_path(self._attend(context.norm(self.norm1, x), context)[0], context)
+            branch = self._drop_path(self.mlp(context.norm(self.norm2, x)), context)
         return x + branch, branch
 
 
@@ -114,16 +108,10 @@ class SerializedStage(Stage):
     """A `Transition` into one resolution, then steps of a convolution (or else a norm) and a block (if it attends)."""
 
     def __init__(
-        self,
-        entry: Transition,
-        skip: Transition | None,
-        plan: StagePlan,
-        variant: Variant,
-        options: BlockOptions,
-        checkpoint: bool,
+        self, entry: Transition, skip: Transition | None, plan: StagePlan, options: BlockOptions, checkpoint: bool
     ) -> None:
         super().__init__(options, checkpoint)
-        self.entry, self.plan, self.variant = entry, plan, variant
+        self.entry, self.plan, self.is_first = entry, plan, entry.is_stem
         self.convs, self.norms, self.blocks = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for index, drop_path in enumerate(plan.drop_paths):
             if plan.convolves:
@@ -136,10 +124,10 @@ class SerializedStage(Stage):
                     keywords.setdefault("pos_encoding", plan.encoding(plan.rope_base))
                 kind = BranchBlock if self._hands_on_branch(index) else TransformerBlock
                 self.blocks.append(kind(**keywords | {"drop_path": drop_path}))  # type: ignore[arg-type]
-        self.skip, self.is_first = skip, entry.is_stem
+        self.skip = skip
 
     def _hands_on_branch(self, index: int) -> bool:
-        return self.variant.convolves_branch and index < self.plan.depth - 1
+        return self.plan.variant.convolves_branch and index < self.plan.depth - 1
 
     def forward(
         self, x: Tensor, level: Level, patterns: Sequence[Pattern], coarse: tuple[Tensor, Level] | None = None
@@ -148,7 +136,8 @@ class SerializedStage(Stage):
         source = None  # What the next convolution reads, if that is not `x`.
         if coarse is not None and self.skip is not None:
             skip = self.skip(x)
-            x, source = skip + coarse[1].unpool(self.entry(coarse[0])), skip if self.variant.convolves_skip else None
+            x = skip + coarse[1].unpool(self.entry(coarse[0]))
+            source = skip if self.plan.variant.convolves_skip else None
         elif self.is_first:
             x = x if level.voxels is None else x.index_select(0, level.voxels.first)
             stem = level.parts.get("stem")

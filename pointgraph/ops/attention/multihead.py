@@ -35,24 +35,38 @@ class EdgeTerms(NamedTuple):
     value_weight: Tensor
 
 
+class HeadOptions(NamedTuple):
+    """What a layer adds to plain attention."""
+
+    heads: int
+    scale: float
+    dropout: float | Callable[[Tensor], Tensor] = 0.0
+    """A rate, or the module to call on the weights."""
+    edges: EdgeTerms | None = None
+    rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    """It takes queries and keys as heads."""
+
+
+class LogitTerms(NamedTuple):
+    """What a call adds to the logits: of each edge, of each key, and at a smooth cutoff."""
+
+    bias: Tensor | None = None
+    key_bias: Tensor | None = None
+    fade: Fade | None = None
+
+
 def multi_head_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     pattern: Pattern,
+    options: HeadOptions,
     modes: Modes,
-    *,
-    heads: int,
-    scale: float,
-    dropout: float | Callable[[Tensor], Tensor] = 0.0,
-    bias: Tensor | None = None,
-    key_bias: Tensor | None = None,
-    fade: Fade | None = None,
-    edges: EdgeTerms | None = None,
-    rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
-    need_weights: bool = False,
+    terms: LogitTerms,
+    need_weights: bool,
 ) -> tuple[Tensor, Weights | None]:
-    """`(T, C)` for `(T, C)` queries and `(S, C)` keys and values. `rotate` takes queries and keys as heads."""
+    """`(T, C)` for `(T, C)` queries and `(S, C)` keys and values."""
+    (heads, scale, dropout, edges, rotate), (bias, key_bias, fade) = options, terms
     count, size = query.shape[0], query.shape[1] // heads
     edge_query = edge_attr = None
     if edges is not None:  # Before rotation, which would tie the term to the origin.
