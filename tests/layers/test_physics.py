@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.data import Data
-from torch_geometric.nn import PointNetConv
+from torch_geometric.nn import PointNetConv, SAGEConv
 
 import pointgraph as pg
 from tests import reference
@@ -165,6 +165,10 @@ def test_what_cannot_honour_an_argument_refuses_it():
         (lambda: block()(x, bias=shift[:, 0]), "a graph that you pass"),
         (lambda: block()(x, edges, bias=shift), "`bias` must have shape"),
         (lambda: block("distance")(x, edges, pos=pos, edge_shift=shift[1:]), "`edge_shift` must have shape"),
+        (lambda: block()(x, edges, edge_shift=shift[1:]), "`edge_shift` must have shape"),
+        (lambda: block()(x, edges, pos=pos, edge_shift=shift[:, :2]), "`edge_shift` must have shape"),
+        (lambda: block(conv=SAGEConv(DIM, DIM))(x, smooth, pos=pos), "`conv` would jump"),
+        (lambda: block(conv=SAGEConv(DIM, DIM), neighborhood=pg.Radius(1, smooth=True))(x, pos=pos), "would jump"),
         (lambda: block("distance")(x, pos=pos), "needs a graph"),
         (lambda: block()(x, smooth), "smooth cutoff needs coordinates"),
         (lambda: pg.TransformerConv(DIM, 4).double()(x, smooth), "smooth cutoff"),

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv
 
@@ -74,3 +75,36 @@ def test_return_intermediate_stacks_each_normed_output():
 def test_data_pos_is_never_the_embedding():
     layer, x = pg.TransformerEncoderLayer(DIM, HEADS, 24, 0.0), torch.randn(5, DIM)
     close(layer(Data(x=x, pos=torch.randn(5, DIM))).x, layer(x))
+
+
+@pytest.mark.parametrize(
+    "parametrise",
+    [
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        parametrizations.orthogonal,
+        nn.utils.spectral_norm,
+        lambda linear: parametrize.register_parametrization(linear, "weight", nn.Tanh()),
+    ],
+)
+@pytest.mark.parametrize("path", ["attn.qkv", "mlp.lins.0"])
+def test_parametrized_weights_start_afresh(parametrise, path):
+    template = cases.block()
+    parametrise(template.get_submodule(path))
+    stack = pg.TransformerEncoder(template, 2)
+    assert stack(torch.randn(5, DIM)).isfinite().all()
+    first, second = (layer.get_submodule(path).weight for layer in stack.layers)
+    assert torch.cosine_similarity(first.flatten(), second.flatten(), 0).abs() < 0.5
+
+
+def test_a_layer_can_be_replaced_and_no_other_change_is_lost():
+    stack, other, x = pg.TransformerEncoder(cases.block(), 2), cases.block(), torch.randn(5, DIM)
+    stack.layers[-1] = other
+    close(stack(x), other(stack.layers[0](x)))
+    for change in (
+        lambda: stack.layers.append(other),
+        lambda: stack.layers.pop(),
+        lambda: setattr(stack, "layers", nn.ModuleList([other])),
+    ):
+        with pytest.raises(TypeError, match="replaced one by one"):
+            change()

@@ -5,7 +5,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 import pointgraph as pg
-from pointgraph.models import to_onnx
+from pointgraph.models.hierarchy import to_onnx
 from pointgraph.models.ptv3 import PointTransformerV3
 from tests.models.ptv3_cases import CASES, VARIANTS, checkpoint, load, stored, voxels
 from tests.models.ptv3_reference import Reference
