@@ -15,7 +15,7 @@ from torch import Tensor
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel
 from pointgraph.kernels.cpu.runtime.target import REGISTERS
-from pointgraph.kernels.cpu.search import copies, grouped, shortlist, single
+from pointgraph.kernels.cpu.search import by_row, copies, grouped, shortlist, single
 from pointgraph.kernels.cpu.search.job import OPEN, Job
 from pointgraph.kernels.operands import Search
 
@@ -67,14 +67,34 @@ class _Searcher:
         most_copies = self.request.cap + 1  # One may be the query itself.
         return shortlist.pack(points, *copies.keep_first(points, self.ptr, rows, most_copies))
 
+    def make_job(self) -> Job:
+        """The request, with room in its table for each query's neighbours."""
+        request, count = self.request, len(self.queries)
+        cap = min(request.cap, request.read(request.layout.ptr.diff().max()))
+        points, queries = request.points.numpy(force=True), self.queries.numpy(force=True)
+        loop, skips_self = request.loop, request.queries is None
+        no_offsets, no_table, counts = np.empty(0, np.int64), np.empty(0, np.int32), np.empty(count, np.int64)
+        job = Job(points, queries, skips_self, request.limit, cap - loop, no_offsets, no_table, counts)
+
+        if request.limit < np.inf and cap > _COUNT_FIRST_ABOVE:
+            capacity = self.run(job)
+        else:
+            capacity = np.repeat(self.sizes - skips_self, self.query_counts)
+            if request.query_layout.order is not None:
+                capacity[self.query_rows] = capacity.copy()
+        offsets = np.zeros(count + 1, np.int64)
+        np.cumsum(np.minimum(capacity, job.cap), out=offsets[1:])
+        request.check_size(int(offsets[-1]) + loop * count)
+        return job._replace(offsets=offsets, table=np.empty(offsets[-1], np.int32))
+
     def run(self, job: Job) -> ndarray:
         """Do `job`, and return its counts."""
         if self.uses_products is None:
-            self.uses_products = not job.by_row and self._products_are_cheaper(job)
+            self.uses_products = self._products_are_cheaper(job)
         job.counts.fill(OPEN)
         if self.uses_products:
             shortlist.run(job, self.packed, self.query_ptr, self.query_rows)
-        elif self.leaf_size == grouped.LANES and not job.by_row:
+        elif self.leaf_size == grouped.LANES:
             grouped.run(job, self.forest, self.asking)
         if job.counts.min() == OPEN:
             rows = self.asking.rows
@@ -133,30 +153,17 @@ def search(request: Search) -> Tensor | None:
 
 def ball_query(request: Search, skips_same_row: bool) -> Tensor:
     """The edges to the lowest rows within the limit, in place of the nearest. Only this device has it."""
-    return _edges(request, find_lists(request, by_row=True, skips_same_row=skips_same_row))
+    searcher = _Searcher(request)
+    job = searcher.make_job()._replace(skips_self=skips_same_row)
+    by_row.run(job, searcher.forest, searcher.asking)
+    return _edges(request, Lists(job.offsets, job.table, job.counts))
 
 
-def find_lists(request: Search, by_row: bool = False, skips_same_row: bool = False) -> Lists:
-    """Each query's neighbours."""
-    cap = min(request.cap, request.read(request.layout.ptr.diff().max()))
-    searcher, loop, points_ask = _Searcher(request), request.loop, request.queries is None
-    skips_self = points_ask or skips_same_row
-    points, queries = request.points.numpy(force=True), searcher.queries.numpy(force=True)
-    count, no_offsets, no_table = len(queries), np.empty(0, np.int64), np.empty(0, np.int32)
-    counts = np.empty(count, np.int64)
-    job = Job(points, queries, skips_self, request.limit, by_row, cap - loop, no_offsets, no_table, counts)
-
-    if request.limit < np.inf and cap > _COUNT_FIRST_ABOVE:
-        capacity = searcher.run(job)
-    else:
-        capacity = np.repeat(searcher.sizes - points_ask, searcher.query_counts)
-        if request.query_layout.order is not None:
-            capacity[searcher.query_rows] = capacity.copy()
-    offsets = np.zeros(count + 1, np.int64)
-    np.cumsum(np.minimum(capacity, job.cap), out=offsets[1:])
-    request.check_size(int(offsets[-1]) + loop * count)
-    table = np.empty(offsets[-1], np.int32)
-    return Lists(offsets, table, searcher.run(job._replace(offsets=offsets, table=table)))
+def find_lists(request: Search) -> Lists:
+    """Each query's nearest points."""
+    searcher = _Searcher(request)
+    job = searcher.make_job()
+    return Lists(job.offsets, job.table, searcher.run(job))
 
 
 def _edges(request: Search, lists: Lists) -> Tensor:

@@ -50,22 +50,24 @@ def _insert(lists: ndarray, length: int, waiting: ndarray, first: int) -> None:
 
 
 @helper
-def _box_keys(boxes: ndarray, node: int, group: ndarray, dims: int) -> Lanes:
+def box_distances(boxes: ndarray, node: int, group: ndarray, dims: int) -> Lanes:
+    """Squared, from each query of `group` to a node's box."""
     distance = full(group, LANES, 0)
     for axis in range(dims):
         query, low, high = load(group, axis, 0, LANES), boxes[node, axis], boxes[node, dims + axis]
         nearest = where(query > low, query, low)
         gap = squared(query - where(nearest < high, nearest, high))
         distance = distance + gap if axis else gap
-    return float_bits(distance)
+    return distance
 
 
 @helper
-def _point_keys(axes: ndarray, place: int, group: ndarray, dims: int) -> Lanes:
+def point_distances(axes: ndarray, place: int, group: ndarray, dims: int) -> Lanes:
+    """Squared, from each query of `group` to the point at `place`."""
     distance = squared(load(group, 0, 0, LANES) - axes[0, place])
     for axis in range(1, dims):
         distance += squared(load(group, axis, 0, LANES) - axes[axis, place])
-    return float_bits(distance)
+    return distance
 
 
 @helper
@@ -77,7 +79,7 @@ def _next_leaf(
         depth -= 1
         top = np.uint64(depth)
         node, begin, end = np.uint64(stack[top, 0]), stack[top, 1], stack[top, 2]
-        if not bits(below(_box_keys(boxes, node, group, dims), bound)):
+        if not bits(below(float_bits(box_distances(boxes, node, group, dims)), bound)):
             continue
         middle, right, axis = splits[node, 0], splits[node, 1], np.uint64(splits[node, 2])
         if not right:
@@ -92,7 +94,7 @@ def _next_leaf(
 
 
 @helper
-def _gather(asking: Forest, firsts: ndarray, index: int, group: ndarray, dims: int) -> tuple[int, int, int]:
+def gather(asking: Forest, firsts: ndarray, index: int, group: ndarray, dims: int) -> tuple[int, int, int]:
     """Put a group's coordinates in `group`, each axis followed by its mean. Returns its cloud, start and size."""
     cloud = cloud_of(firsts, index)
     first = asking.ptr[cloud] + (index - firsts[cloud]) * LANES
@@ -131,14 +133,15 @@ def _count(start: int, stop: int, job: Job, forest: Forest, asking: Forest, firs
     zeros, ones = full(totals, LANES, 0), full(totals, LANES, 1)
     cap = full(totals, LANES, job.cap + job.skips_self)
     for index in range(start, stop):
-        cloud, first, used = _gather(asking, firsts, index, group, dims)
+        cloud, first, used = gather(asking, firsts, index, group, dims)
         stack[0, 0], stack[0, 1], stack[0, 2] = roots[cloud], ptr[cloud], ptr[cloud + 1]
         depth, within = int(ptr[cloud + 1] > ptr[cloud]), zeros
         bound = plus(float_bits(full(group, LANES, job.limit)), ones)
         while depth:
             depth, begin, end = _next_leaf(stack, depth, boxes, splits, group, bound, dims)
             for place in range(np.uint64(begin), np.uint64(end)):
-                within = plus(within, where(below(_point_keys(axes, place, group, dims), bound), ones, zeros))
+                key = float_bits(point_distances(axes, place, group, dims))
+                within = plus(within, where(below(key, bound), ones, zeros))
             bound = where(below(within, cap), bound, zeros)
         store(totals, 0, 0, within)
         for lane in range(used):
@@ -147,7 +150,7 @@ def _count(start: int, stop: int, job: Job, forest: Forest, asking: Forest, firs
 
 @Kernel
 def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, firsts: ndarray, dims: int) -> None:
-    points, queries, skips_self, limit, _, cap, offsets, table, counts = job
+    points, queries, skips_self, limit, cap, offsets, table, counts = job
     ptr, roots, rows, axes, boxes, splits = forest
     stack, group = np.empty((MAX_DEPTH, 3), np.int64), aligned_empty(dims, 2 * LANES, np.float64)
     longest, slots = min(max(cap, 1), LONGEST_LIST) + skips_self + _MANY_SPARE_RANKS, _FEWEST_SLOTS
@@ -161,7 +164,7 @@ def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, fir
 
     index, spare_ranks = start, _FEW_SPARE_RANKS
     while index < stop:
-        cloud, first, used = _gather(asking, firsts, index, group, dims)
+        cloud, first, used = gather(asking, firsts, index, group, dims)
         index, ranks = index + 1, 1
         for place in range(first, first + used):
             ranks = max(ranks, offsets[asking.rows[place] + 1] - offsets[asking.rows[place]])
@@ -178,7 +181,7 @@ def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, fir
             depth, begin, end = _next_leaf(stack, depth, boxes, splits, group, bound, dims)
             count = 0
             for place in range(np.uint64(begin), np.uint64(end)):  # Storing every time beats a mispredicted branch.
-                key = _point_keys(axes, place, group, dims) & class_bits
+                key = float_bits(point_distances(axes, place, group, dims)) & class_bits
                 store(waiting, count, 0, key | (taken + count))
                 slot_rows[np.uint64(taken + count)] = rows[place]
                 count += bits(below(key, bound)) != 0
@@ -219,9 +222,13 @@ def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, fir
                 table[np.uint64(offset) + rank] = found[rank]
 
 
+def group_grain(dims: int) -> int:
+    """Groups of queries in one task."""
+    return max(_QUERIES_PER_TASK // LANES * 3 // max(dims, 3), 1)
+
+
 def run(job: Job, forest: Forest, asking: Forest) -> None:
     """Answer the queries that suit this method. `asking` is their own forest."""
     firsts, dims = first_runs(asking.ptr, LANES), job.points.shape[1]
-    grain = max(_QUERIES_PER_TASK // LANES * 3 // max(dims, 3), 1)
     kernel = _search if len(job.offsets) else _count
-    kernel.parallel(int(firsts[-1]), grain, job, forest, asking, firsts, specialised(dims))
+    kernel.parallel(int(firsts[-1]), group_grain(dims), job, forest, asking, firsts, specialised(dims))

@@ -17,11 +17,9 @@ class Job(NamedTuple):
     points: ndarray
     queries: ndarray
     skips_self: bool
-    """Whether each query leaves out the point of its own row. Unless `by_row`, the queries are then the points."""
+    """Whether the queries are the points, and each leaves out its own row."""
     limit: float
     """Only squared distances below it count."""
-    by_row: bool
-    """Whether all distances below `limit` count as zero, so that the lowest rows win. Only `single` can do that."""
     cap: int
     offsets: ndarray
     """Query `q` wants as many as fit from `offsets[q]` to `offsets[q + 1]` in `table`.

@@ -267,7 +267,7 @@ def _search(
     first_blocks: ndarray,
     block_size: int,
 ) -> None:
-    _, queries, skips_self, limit, _, cap, offsets, table, counts = job
+    _, queries, skips_self, limit, cap, offsets, table, counts = job
     ptr, rows, places, first_panels, centres, extents, are_whole, panels, norms = packed
     dims, counting = queries.shape[1], len(offsets) == 0
     moved = aligned_empty(block_size, dims, np.float32)

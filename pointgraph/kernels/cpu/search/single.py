@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from pointgraph.kernels.cpu.ranking import precedes, select, sort
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
-from pointgraph.kernels.cpu.runtime.simd import bits, full, load, squared, store, where
+from pointgraph.kernels.cpu.runtime.simd import bits, load, squared, store
 from pointgraph.kernels.cpu.runtime.threads import count_tasks
 from pointgraph.kernels.cpu.search.job import Job, squared_distance
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, WIDEST_LOAD, Forest, box_distance, cloud_of, specialised
@@ -39,7 +39,7 @@ def _search(
     visited: ndarray,
     dims: int,
 ) -> None:
-    _, queries, skips_self, limit, by_row, cap, offsets, table, counts = job
+    _, queries, skips_self, limit, cap, offsets, table, counts = job
     ptr, roots, rows, axes, boxes, splits = forest
     counting, room = len(offsets) == 0, 0
     for index in range(start, start if counting else stop):
@@ -55,7 +55,7 @@ def _search(
         for axis in range(dims):
             centre[axis] = queries[query_row, axis]
         own_row, bound, bound_row = query_row if skips_self else -1, limit, -1
-        if cloud == last_cloud and wanted <= last_count and not by_row:
+        if cloud == last_cloud and wanted <= last_count:
             bound = min(bound, _reach(last_distance, squared_distance(queries, last_row, queries, query_row, dims)))
 
         stack[0, 0], stack[0, 1], stack[0, 2], gaps[0] = roots[cloud], ptr[cloud], ptr[cloud + 1], 0
@@ -69,8 +69,6 @@ def _search(
             middle, left, right = splits[node, 0], node + np.uint64(1), np.uint64(splits[node, 1])
             if right:
                 left_gap, right_gap = box_distance(boxes, left, centre, dims), box_distance(boxes, right, centre, dims)
-                if by_row:
-                    left_gap, right_gap = 0.0 if left_gap < limit else np.inf, 0.0 if right_gap < limit else np.inf
                 left_first = np.uint64(precedes(left_gap, boxes[left, 2 * dims], right_gap, boxes[right, 2 * dims]))
                 slot = top + left_first
                 stack[slot, 0], stack[slot, 1], stack[slot, 2], gaps[slot] = left, begin, middle, left_gap
@@ -83,8 +81,6 @@ def _search(
                 distance = squared(load(axes, 0, first, _LANES) - centre[0])
                 for axis in range(1, dims):
                     distance += squared(load(axes, axis, first, _LANES) - centre[axis])
-                if by_row:
-                    distance = where(distance < limit, full(axes, _LANES, 0), full(axes, _LANES, np.inf))
                 near = ~bits(distance > bound) & ((1 << min(end - first, _LANES)) - 1)
                 store(lanes, 0, 0, distance)
                 while near:
