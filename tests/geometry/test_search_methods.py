@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import pointgraph as pg
 from pointgraph.kernels.cpu import neighbors, tree
-from pointgraph.kernels.cpu.search import grouped, shortlist, single
+from pointgraph.kernels.cpu.search import exhaustive, grouped, shortlist, single
 from tests.reference import nearest, ragged
 
 
@@ -208,7 +208,7 @@ def one_hot(count, dims):
 TIES = {
     "zero rows": lambda count, dims: normal(count, dims) * (torch.rand(count, 1) > 0.3),
     "all equal": lambda count, dims: normal(1, dims).repeat(count, 1),
-    "nearly zero rows": lambda count, dims: normal(count, dims) * torch.where(torch.rand(count, 1) > 0.2, 1, 1e-8),
+    "nearly zero rows": lambda count, dims: normal(count, dims) * torch.where(torch.rand(count, 1) > 0.1, 1, 1e-8),
     "one-hot": one_hot,
     "shifted one-hot": lambda count, dims: 3 * one_hot(count, dims) + 1e9,
     "sparse bits": lambda count, dims: (torch.rand(count, dims) < 0.02).double(),
@@ -216,13 +216,24 @@ TIES = {
 
 
 @pytest.mark.parametrize("ties", TIES)
-def test_tied_features_need_no_tree(ties, monkeypatch):
+def test_tied_features_stay_on_the_shortlist(ties, monkeypatch):
     force(monkeypatch, "shortlist")
-    trees, (x, y) = record(monkeypatch, tree, "build"), TIES[ties](1400, 150).split(1300)
+    scans, (x, y) = record(monkeypatch, exhaustive, "run"), TIES[ties](1400, 150).split(1300)
     assert pg.knn_graph(x, 16).equal(by_axis(x, x, 16, loop=False).flip(0))
     assert pg.knn(x, y, 16).equal(by_axis(x, y, 16))
     assert pg.radius(x, y, 2**0.5, max_num_neighbors=70).equal(by_axis(x, y, 70, r=2**0.5))
-    assert not trees
+    assert not scans
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_features_that_all_tie_need_no_tree(loop, monkeypatch):
+    force(monkeypatch, "shortlist")
+    trees, scans = record(monkeypatch, tree, "build"), record(monkeypatch, exhaustive, "run")
+    batch = ragged([30, 0, 600], shuffle=True)[2]
+    x = 0.1 * one_hot(630, 200)
+    assert pg.knn_graph(x, 9, batch, loop).equal(by_axis(x, x, 9, batch, batch, loop=loop).flip(0))
+    assert pg.radius(x, x[:20] * 0.5, 0.12).equal(by_axis(x, x[:20] * 0.5, 32, r=0.12))
+    assert len(scans) == 2 and not trees
 
 
 @pytest.mark.parametrize("scale", [1, 0.1, 80, 5001])

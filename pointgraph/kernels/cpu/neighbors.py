@@ -1,7 +1,8 @@
 """Exact nearest-neighbour search.
 
 Candidates are ranked by (squared float64 distance, row), so the answer does not depend on the method. `grouped` and
-`shortlist` are fast where they fit and leave open what they cannot be sure of; `single` answers the rest.
+`shortlist` are fast where they fit and leave open what they cannot be sure of; `single` and `exhaustive` answer
+the rest.
 """
 
 import math
@@ -15,7 +16,7 @@ from torch import Tensor
 from pointgraph.kernels.cpu import tree
 from pointgraph.kernels.cpu.runtime.jit import Kernel
 from pointgraph.kernels.cpu.runtime.target import REGISTERS
-from pointgraph.kernels.cpu.search import by_row, copies, grouped, shortlist, single
+from pointgraph.kernels.cpu.search import by_row, copies, exhaustive, grouped, shortlist, single
 from pointgraph.kernels.cpu.search.job import OPEN, Job
 from pointgraph.kernels.operands import Search
 
@@ -94,6 +95,8 @@ class _Searcher:
         job.counts.fill(OPEN)
         if self.uses_products:
             shortlist.run(job, self.packed, self.query_ptr, self.query_rows)
+            if len(job.offsets) and job.counts.min() == OPEN:
+                exhaustive.run(job, self.packed.ptr, self.packed.rows, self.query_ptr, self.query_rows)
         elif self.leaf_size == grouped.LANES:
             grouped.run(job, self.forest, self.asking)
         if job.counts.min() == OPEN:

@@ -31,7 +31,7 @@ MAX_DIMS = 2**16
 _QUERIES_AT_ONCE, _COLUMNS = 48, 1024  # The scores of these queries for this many points stay in one core's cache.
 _PANELS_AT_ONCE = _COLUMNS // LANES
 _SPARE = 64  # Exact distances thin out a list that is this much longer than twice what its query wants.
-_MOST_EXACT_SHARE = 0.25  # Of a cloud. Past it, the tree's vectors get exact distances faster.
+_MOST_EXACT_SHARE = 0.06  # Of a cloud. Past it, `exhaustive` gets exact distances faster.
 _LARGEST_WHOLE_NORM = 2**22  # Squared. Up to here, float32 holds every partial sum of a score of whole numbers.
 _FARTHEST_QUERY = 1e30  # Squared, in its cloud's frame. Farther ones could overflow float32, and stay open.
 _COORDINATES_PER_TASK, _PRODUCTS_PER_TASK = 2**16, 2**23
@@ -290,7 +290,7 @@ def _search(
             held[query] = 0 if lengths[query] < _FARTHEST_QUERY else OPEN
             is_small = are_whole[cloud] and lengths[query] <= _LARGEST_WHOLE_NORM
             are_exact[query] = is_small and _is_whole(queries, query_row)
-            exact_left[query] = max(_MOST_EXACT_SHARE * (ptr[cloud + 1] - ptr[cloud]), _COLUMNS)
+            exact_left[query] = _MOST_EXACT_SHARE * (ptr[cloud + 1] - ptr[cloud]) + 4 * _SPARE
             bounds[query] = _ceiling(_scale(lengths[query], extent, dims, are_exact[query]), limit)
             room = max(room, _COLUMNS + (0 if counting else 2 * wants[query] + _SPARE))
         if keys.shape[1] < room:
