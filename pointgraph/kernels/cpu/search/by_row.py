@@ -97,4 +97,5 @@ def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, fir
 def run(job: Job, forest: Forest, asking: Forest) -> None:
     """Answer every query. `asking` is their own forest. With `skips_self` too, they need not be the points."""
     firsts, dims = first_runs(asking.ptr, LANES), job.points.shape[1]
-    _search.parallel(int(firsts[-1]), group_grain(dims), job, forest, asking, firsts, specialised(dims))
+    groups = int(firsts[-1])
+    _search.parallel(groups, group_grain(groups, dims), job, forest, asking, firsts, specialised(dims))

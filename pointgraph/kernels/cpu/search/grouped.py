@@ -12,6 +12,7 @@ from pointgraph.kernels.cpu.products import aligned_empty
 from pointgraph.kernels.cpu.ranking import sort_by_insertion
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper
 from pointgraph.kernels.cpu.runtime.simd import Lanes, bits, full, load, squared, store, where
+from pointgraph.kernels.cpu.runtime.threads import count_tasks
 from pointgraph.kernels.cpu.search.job import Job, squared_distance
 from pointgraph.kernels.cpu.search.keys import below, float_bits, plus
 from pointgraph.kernels.cpu.tree import MAX_DEPTH, Forest, cloud_of, first_runs, specialised
@@ -23,7 +24,7 @@ LONGEST_LIST = 256
 _FEW_SPARE_RANKS, _MANY_SPARE_RANKS = 2, 24  # For the rest of the last class.
 _FEWEST_SLOTS, _SLOTS_PER_RANK = 1024, 16
 _EMPTY = 2**31 - 1
-_QUERIES_PER_TASK = 1024
+_LEAST_TASK, _USUAL_TASK = 2**9, 2**11  # In coordinates of queries.
 
 
 @helper
@@ -222,13 +223,14 @@ def _search(start: int, stop: int, job: Job, forest: Forest, asking: Forest, fir
                 table[np.uint64(offset) + rank] = found[rank]
 
 
-def group_grain(dims: int) -> int:
-    """Groups of queries in one task."""
-    return max(_QUERIES_PER_TASK // LANES * 3 // max(dims, 3), 1)
+def group_grain(groups: int, dims: int) -> int:
+    """How many of the `groups` of queries make one task."""
+    return -(-groups // count_tasks(groups * LANES * max(dims, 3), _LEAST_TASK, _USUAL_TASK))
 
 
 def run(job: Job, forest: Forest, asking: Forest) -> None:
     """Answer the queries that suit this method. `asking` is their own forest."""
     firsts, dims = first_runs(asking.ptr, LANES), job.points.shape[1]
     kernel = _search if len(job.offsets) else _count
-    kernel.parallel(int(firsts[-1]), group_grain(dims), job, forest, asking, firsts, specialised(dims))
+    groups = int(firsts[-1])
+    kernel.parallel(groups, group_grain(groups, dims), job, forest, asking, firsts, specialised(dims))
