@@ -7,7 +7,7 @@ decide, and names only settle ties.
 import copy
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -79,8 +79,10 @@ def select_points(data: Data, rows: Tensor) -> Data:
         out[key] = corners.index_select(1, kept[kind])
 
     def select(key: str, value: object) -> object:
-        if isinstance(value, Mapping):
-            return {name: select(str(name), each) for name, each in value.items()}
+        if isinstance(value, dict):
+            selected = copy.copy(value)
+            selected.update({name: select(str(name), each) for name, each in value.items()})
+            return selected
         if isinstance(value, Tensor) and _is_adjacency(key, value, counts["point"]):
             return _take(_take(value, rows, 0), rows, 1)
         owner = _find_owner(data, key, value, counts)
@@ -107,7 +109,10 @@ def _counts(data: Data) -> dict[Kind, int]:
 
 
 def _shape(value: object) -> tuple[int, ...]:
-    return (len(value),) if isinstance(value, (list, tuple, TensorFrame)) else tuple(getattr(value, "shape", ()))
+    """Empty for whatever `_take` cannot index."""
+    if isinstance(value, (list, tuple, TensorFrame)):
+        return (len(value),)
+    return tuple(getattr(value, "shape", ())) if hasattr(value, "take") else ()
 
 
 def _is_adjacency(key: str, value: Tensor, num_points: int) -> bool:
