@@ -1,4 +1,4 @@
-"""Neighbour search and sampling. Every peer gets torch's number of threads, and builds its index each time."""
+"""Neighbour search, sampling and normals. Every peer gets torch's number of threads, and builds its index each time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -104,11 +104,16 @@ def features(channels: int) -> Contest:
     return Contest(partial(pg.knn_graph, x.flatten(0, 1), 20, batch, loop=True), peers, (target, None))
 
 
-def tied_features(make: Callable[[Tensor], Tensor]) -> Contest:
+def tied_features(make: Callable[[Tensor], Tensor], target: float | None = 0.67) -> Contest:
     """8,000 rows of 64 channels, and k = 16, beside the same search of distinct rows."""
     distinct = torch.randn(8000, 64)
     peers = {"ours, on distinct rows": partial(pg.knn_graph, distinct, 16)}
-    return Contest(partial(pg.knn_graph, make(distinct), 16), peers, (0.67, None))
+    return Contest(partial(pg.knn_graph, make(distinct), 16), peers, (target, None))
+
+
+def nearly_tied_features() -> Contest:
+    """The worst case: float32 cannot order half of the rows, so every distance is worked out in float64."""
+    return tied_features(lambda x: x * torch.where(torch.rand(len(x), 1) > 0.5, 1, 1e-7), target=None)
 
 
 def few_queries() -> Contest:
@@ -116,6 +121,29 @@ def few_queries() -> Contest:
     queries = pos[torch.randperm(len(pos))[:16]]
     peers = {"`cdist` and `topk`": lambda: torch.cdist(queries, pos).topk(2000, largest=False)}
     return Contest(partial(pg.knn, pos, queries, 2000), peers, (1, None))
+
+
+def normals(source: str, count: int | None = None) -> Contest:
+    """Planes through 16 points, facing upwards: in a whole scan, or in the `count` points around one of its points."""
+    import open3d
+
+    pos = points(source)
+    if count is not None:
+        pos = pos[pg.knn(pos, pos[len(pos) // 2, None], count)[1].sort().values]
+    vectors, tensor = open3d.utility.Vector3dVector(pos.double().numpy()), open3d.core.Tensor(pos.numpy())
+
+    def with_legacy_api() -> None:
+        cloud = open3d.geometry.PointCloud(vectors)
+        cloud.estimate_normals(open3d.geometry.KDTreeSearchParamKNN(16))
+        cloud.orient_normals_to_align_with_direction()
+
+    def with_tensor_api() -> None:
+        cloud = open3d.t.geometry.PointCloud(tensor)
+        cloud.estimate_normals(max_nn=16)
+        cloud.orient_normals_to_align_with_direction()
+
+    peers = {"Open3D": with_legacy_api, "Open3D's tensor API": with_tensor_api}
+    return Contest(partial(pg.estimate_normals, pos), peers, (2, None))
 
 
 def pooling(source: str, voxel_size: float) -> Contest:
@@ -143,10 +171,13 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "`knn_graph`, tile 2, PyG's after `patch_pyg`": partial(knn, "tile 2", through_pyg=True),
     **{f"`knn_graph`, 8 clouds of 1,024, {width} channels": partial(features, width) for width in (64, 256)},
     **{f"`knn_graph`, 8,000 feature rows, {name}": partial(tied_features, make) for name, make in TIES.items()},
+    "`knn_graph`, 8,000 feature rows, half of them nearly zero": nearly_tied_features,
     "`knn`, 16 queries in 100,000 points, k = 2,000": few_queries,
     **{f"`radius_graph`, {name}": partial(radius, name) for name in ("tile", "sweep", SMALL_CLOUDS)},
     "`radius_graph`, tile 2, PyG's after `patch_pyg`": partial(radius, "tile 2", through_pyg=True),
     "`radius`, 32 clouds of 1,024, PyG's after `patch_pyg`": ball_query,
     **{f"`fps`, {name}": partial(farthest, name) for name in ("tile", "sweep", "room", SMALL_CLOUDS)},
+    **{f"`estimate_normals`, {name}": partial(normals, name) for name in SCANS},
+    **{f"`estimate_normals`, {count:,} points of a tile": partial(normals, "tile", count) for count in (1000, 10_000)},
     "`VoxelPool`, tile at 50 cm": partial(pooling, "tile", 0.5),
 }

@@ -2,7 +2,17 @@
 
 from pointgraph import functional, models, terrain, tiling, transforms
 from pointgraph.functional import attention_backend
-from pointgraph.geometry import Taps, curve_order, fps, knn, knn_graph, knn_interpolate, radius, radius_graph
+from pointgraph.geometry import (
+    Taps,
+    curve_order,
+    estimate_normals,
+    fps,
+    knn,
+    knn_graph,
+    knn_interpolate,
+    radius,
+    radius_graph,
+)
 from pointgraph.kernels import disable_kernels
 from pointgraph.layers import (
     Attention,
@@ -76,6 +86,7 @@ __all__ = [
     "attention_mask",
     "curve_order",
     "disable_kernels",
+    "estimate_normals",
     "fps",
     "functional",
     "knn",

@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type 
         graph_attention,
         group_attention,
         neighbors,
+        normals,
         offsets,
         projection,
         rotation,
@@ -38,6 +39,7 @@ else:
     convolution, curves, edges, neighbors, sampling = "convolution", "curves", "edges", "neighbors", "sampling"
     graph_attention, group_attention, projection = "graph_attention", "group_attention", "projection"
     offsets, rotation, segments, turns = "offsets", "rotation", "segments", "turns"
+    normals = "normals"
 
 Name = TypeVar("Name")
 _PACKAGES = {"cpu": cpu, "cuda": cuda}
