@@ -1,14 +1,21 @@
+import random
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
+import torch_geometric.transforms
 from torch_geometric.data import Batch, Data
 
 import pointgraph as pg
 from pointgraph.transforms import (
+    EstimateNormals,
     HeightAboveGround,
     KNNGraph,
     RadiusGraph,
     RandomCrop,
+    RandomFlip,
+    RandomRotate,
     RemoveNoise,
     SpatialSort,
     VoxelSubsample,
@@ -167,3 +174,67 @@ def test_each_cloud_gets_its_own_crop():
     assert RandomCrop(100)(two_fields()).batch.bincount().tolist() == [100, 0, 30]
     unbatched = Data(**Batch.from_data_list([Data(pos=torch.rand(size, 3)) for size in (9, 3, 7)]).to_dict())
     assert RandomCrop(5)(unbatched).ptr.tolist() == [0, 5, 8, 13]
+
+
+def test_a_random_point_of_each_voxel():
+    data = Data(pos=torch.tensor([[2.5], [0.0], [0.9], [2.1], [1.0], [0.5]]), y=torch.arange(6))
+    transform = VoxelSubsample(1.0, random=True)
+    draws = Counter(tuple(transform(data).y.tolist()) for _ in range(300))
+    assert set(draws) == {tuple(sorted([first, 4, last])) for first in (1, 2, 5) for last in (0, 3)}
+    assert min(draws.values()) > 25
+    assert transform(Data(pos=torch.empty(0, 3))).pos.shape == (0, 3)
+    assert transform(Data(pos=torch.zeros(4, 3), batch=torch.tensor([1, 0, 1, 0]))).batch.sort().values.tolist() == [
+        0,
+        1,
+    ]
+
+
+def test_estimated_normals_keep_the_clouds_apart():
+    pos, batch = torch.rand(60, 3), torch.arange(60) % 2
+    pos[0::2, 0], pos[1::2, 1] = 0.5, 0.5
+    out = EstimateNormals(8, towards=(9, -9, 0))(Data(pos=pos, batch=batch))
+    torch.testing.assert_close(out.normal, torch.tensor([[1.0, 0, 0], [0, -1, 0]])[batch])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "dims"),
+    [
+        *[("RandomRotate", (180, axis), 3) for axis in (0, 1, 2, -1)],
+        ("RandomRotate", ([10, 50],), 2),
+        *[("RandomFlip", (axis, 0.7), 3) for axis in (0, 1, -1)],
+    ],
+)
+def test_points_move_as_in_pyg_and_normals_with_them(name, arguments, dims):
+    pos, normal = torch.rand(2, 9, dims)
+    data = Data(pos=pos.clone(), normal=normal.clone())
+    for seed in range(4):
+        random.seed(seed)
+        out = getattr(pg.transforms, name)(*arguments)(data)
+        random.seed(seed)
+        expected = getattr(torch_geometric.transforms, name)(*arguments)(Data(pos=torch.cat([pos, normal])))
+        torch.testing.assert_close(torch.cat([out.pos, out.normal]), expected.pos)
+    assert data.pos.equal(pos) and data.normal.equal(normal)
+
+
+def test_a_rotation_keeps_the_shape_of_a_georeferenced_scan():
+    pos = 100 * torch.rand(50, 3, dtype=torch.float64) + 6e6
+    out = RandomRotate((33, 33), axis=2)(Data(pos=pos, normal=torch.rand(50, 3)))
+    torch.testing.assert_close(torch.pdist(out.pos), torch.pdist(pos), atol=1e-8, rtol=0)
+    assert out.normal.dtype == torch.float32 and out.pos[:, 2].equal(pos[:, 2])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: RandomRotate((1, 2, 3)), "`degrees`"),
+        (lambda: RandomRotate(torch.nan), "`degrees`"),
+        (lambda: RandomRotate(9, axis=3), "`axis`"),
+        (lambda: RandomRotate(9)(Data(pos=torch.rand(5, 4))), r"\(N, 3\)"),
+        (lambda: RandomRotate(9)(Data(pos=torch.rand(5, 3), normal=torch.rand(5, 2))), "`normal`"),
+        (lambda: RandomFlip(0, p=2), "`p`"),
+        (lambda: RandomFlip(2, p=0)(Data(pos=torch.rand(5, 2))), "only 2 columns"),
+    ],
+)
+def test_a_bad_augmentation_gets_a_clear_error(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

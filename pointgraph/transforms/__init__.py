@@ -1,10 +1,22 @@
 """PyG transforms on our geometry. They need no compiled extension, and work in `DataLoader` workers.
 
-Each treats the clouds of `data.batch` apart.
+None lets one cloud of `data.batch` affect another.
 """
 
-from pointgraph.transforms.features import HeightAboveGround
+from pointgraph.transforms.augmentation import RandomFlip, RandomRotate
+from pointgraph.transforms.features import EstimateNormals, HeightAboveGround
 from pointgraph.transforms.graphs import KNNGraph, RadiusGraph
 from pointgraph.transforms.selection import RandomCrop, RemoveNoise, SpatialSort, VoxelSubsample
 
-__all__ = ["HeightAboveGround", "KNNGraph", "RadiusGraph", "RandomCrop", "RemoveNoise", "SpatialSort", "VoxelSubsample"]
+__all__ = [
+    "EstimateNormals",
+    "HeightAboveGround",
+    "KNNGraph",
+    "RadiusGraph",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomRotate",
+    "RemoveNoise",
+    "SpatialSort",
+    "VoxelSubsample",
+]

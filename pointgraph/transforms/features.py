@@ -4,9 +4,10 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
-from pointgraph.runtime.checks import check_length
+from pointgraph.geometry.normals import Viewpoint, estimate_normals
+from pointgraph.runtime.checks import check_count, check_length
 from pointgraph.terrain import height_above_ground
-from pointgraph.transforms.attributes import for_each_cloud, refuse_batch
+from pointgraph.transforms.attributes import for_each_cloud, positions, refuse_batch
 
 
 class HeightAboveGround(BaseTransform):
@@ -33,3 +34,22 @@ class HeightAboveGround(BaseTransform):
 
     def __repr__(self) -> str:
         return f"HeightAboveGround(cell_size={self.cell_size})"
+
+
+class EstimateNormals(BaseTransform):
+    """Set `data.normal` to `estimate_normals(data.pos, k, data.batch, towards)`.
+
+    Example:
+        >>> EstimateNormals()(Data(pos=torch.rand(100, 3)))
+        Data(pos=[100, 3], normal=[100, 3])
+    """
+
+    def __init__(self, k: int = 16, towards: Viewpoint = None) -> None:
+        self.k, self.towards = check_count("k", k, 3), towards
+
+    def forward(self, data: Data) -> Data:
+        data.normal = estimate_normals(positions(data), self.k, data.batch, self.towards)
+        return data
+
+    def __repr__(self) -> str:
+        return f"EstimateNormals(k={self.k})"

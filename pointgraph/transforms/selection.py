@@ -15,24 +15,28 @@ from pointgraph.transforms.attributes import for_each_cloud, positions, refuse_b
 
 
 class VoxelSubsample(BaseTransform):
-    """Keep the first point of each voxel, with its attributes and the edges among the points kept.
+    """Keep one point of each voxel, with its attributes and the edges among the points kept.
 
     Args:
         voxel_size: A voxel's side.
         origin: As in `VoxelPool`.
+        random: Keep a random point, drawn from torch's generator, instead of the first.
     """
 
-    def __init__(self, voxel_size: float, *, origin: Origin = None) -> None:
+    def __init__(self, voxel_size: float, *, origin: Origin = None, random: bool = False) -> None:
         self.voxel_size, self.origin = check_length("voxel_size", voxel_size), check_origin(origin)
+        self.random = random
 
     def forward(self, data: Data) -> Data:
         refuse_batch(data)
-        return select_points(
-            data, voxelize(positions(data), self.voxel_size, data.batch, self.origin).first.sort().values
-        )
+        voxels = voxelize(positions(data), self.voxel_size, data.batch, self.origin)
+        rows = voxels.first
+        if self.random:
+            rows = voxels.order[voxels.ptr[:-1] + torch.randint_like(rows, 2**62) % voxels.ptr.diff()]
+        return select_points(data, rows.sort().values)
 
     def __repr__(self) -> str:
-        return f"VoxelSubsample({self.voxel_size})"
+        return f"VoxelSubsample({self.voxel_size}{', random=True' if self.random else ''})"
 
 
 class SpatialSort(BaseTransform):
