@@ -5,7 +5,7 @@ from typing import TypeAlias, cast
 from torch import Tensor, nn
 
 from pointgraph.inputs.pairs import Pair, both, padding_pair
-from pointgraph.inputs.tokens import Form, Input, Points
+from pointgraph.inputs.tokens import Input, Points
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Heads
 from pointgraph.layers.branches import Branches
@@ -199,7 +199,7 @@ def _read(
     batch, pos, padding = both("batch", given.batch), both("pos", given.pos), padding_pair(given.key_padding_mask)
     contexts: list[Context] = []
     for side, points in enumerate(cast(Pair[Points], both("x", x))):  # type: ignore[arg-type]
-        form = Form(names=(f"x[{side}]", f"batch[{side}]", "key_padding_mask"), like=like, prepared=prepared[side])
+        names = f"x[{side}]", f"batch[{side}]", "key_padding_mask"
         own = given._replace(batch=batch[side], pos=pos[side], key_padding_mask=padding[side])
-        contexts.append(Context(points, own, channels[side], False, **form))
+        contexts.append(Context(points, own, channels[side], False, names=names, like=like, prepared=prepared[side]))
     return contexts[1].onto(contexts[0], need_weights), contexts[0]

@@ -99,8 +99,8 @@ class TransformerDecoderLayer(DetrLayer):
 
         def read(name: str, x: Points, given: Arguments) -> Context:
             names = name, f"{name}_batch", f"{name}_key_padding_mask"
-            form = Form(batch_first=self.batch_first, batch_size=batch_size, names=names, like=self.linear1)
-            return Context(x, given, self.embed_dim, False, **form | Form(prepared=None))
+            form: Form = {"batch_first": self.batch_first, "batch_size": batch_size, "like": self.linear1}
+            return Context(x, given, self.embed_dim, False, names=names, prepared=None, **form)  # type: ignore[misc]
 
         own = read("tgt", tgt, Arguments(tgt_mask, tgt_batch, key_padding_mask=tgt_key_padding_mask))
         sources = read("memory", memory, Arguments(None, memory_batch, key_padding_mask=memory_key_padding_mask))

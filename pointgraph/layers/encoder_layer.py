@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from pointgraph.inputs.tokens import Form, Input
+from pointgraph.inputs.tokens import Input
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.detr_layer import DetrLayer, with_pos
@@ -92,8 +92,10 @@ class TransformerEncoderLayer(DetrLayer):
             The new tokens in the form of `src`, or `(tokens, weights)`.
         """
         given = Arguments(src_mask, batch, edge_index, None, None, src_key_padding_mask, bias, edge_shift)
-        form = Form(batch_first=self.batch_first, names=("src", "batch", "src_key_padding_mask"), like=self.linear1)
-        context = Context(src, given, self.embed_dim, return_attention_weights, **form)
+        names, like, need_weights = ("src", "batch", "src_key_padding_mask"), self.linear1, return_attention_weights
+        context = Context(
+            src, given, self.embed_dim, need_weights, batch_first=self.batch_first, names=names, like=like
+        )
         context.read_pattern(self.num_heads, self.neighborhood, name="src_mask")
         x, pos = context.rows, context.tokens.embedding("pos", pos, self.embed_dim)
 
