@@ -18,10 +18,6 @@ def make_scan(point_format=6, version="1.4", count=300):
     scan.points = laspy.ScaleAwarePointRecord.zeros(count, header=scan.header)
     raw = scan.points.array.view(np.uint8)
     raw[:] = np.random.default_rng(0).integers(256, size=raw.shape)
-    if point_format in (4, 5, 9, 10):
-        for name in "wavepacket_index", "wavepacket_offset", "wavepacket_size", "return_point_wave_location":
-            scan[name] = np.zeros(count, int)
-        scan.x_t = scan.y_t = scan.z_t = np.zeros(count)
     return scan
 
 
@@ -86,6 +82,9 @@ def with_system(path, wkt, keys):
         ("EPSG:26910+6360", None, 1, US_FOOT),
         ("EPSG:2992+5703", {3076: 9001, 4099: 9002}, FOOT, 1),
         ("EPSG:26910", {4099: 9002}, 1, FOOT),
+        ("EPSG:26910", {3076: 9002, 4099: 9002}, 1, 1),
+        ("EPSG:26915+6358", None, 1, US_FOOT),
+        ("EPSG:2992+5715", None, FOOT, 1),
         (None, {1024: 1, 3072: 2992}, FOOT, FOOT),
         (None, {1024: 1, 3072: 26910, 3076: 9001, 4099: 9002}, 1, FOOT),
         (None, {1024: 1, 3072: 26910, 3076: 9003, 4096: 5703}, US_FOOT, 1),
@@ -109,20 +108,123 @@ def test_units(wkt, keys, horizontal, vertical, tmp_path):
         (None, {1024: 2, 2048: 4326}, "degrees"),
         (None, {2048: 4326}, "degrees"),
         (None, {1024: 1, 3076: 1234}, "unknown unit"),
+        (None, {1024: 1, 3072: 26910, 4099: 1234}, "unknown unit"),
+        (None, {1024: 1, 3072: 40000}, "unreadable"),
         ("PROJCS[", None, "unreadable"),
     ],
 )
 def test_unusable_units_are_refused_unless_given(wkt, keys, cause, tmp_path):
     xyz = with_system(tmp_path / "in.las", wkt, keys)
-    with pytest.raises(io.ScanError, match=f"in.las.*{cause}"):
+    with pytest.raises(io.ScanError, match=f"in.las.*{cause}.*`metres_per_unit`"):
         io.read_las(tmp_path / "in.las")
     assert np.array_equal(io.read_las(tmp_path / "in.las", metres_per_unit=1).pos.cpu(), xyz)
 
 
-@pytest.mark.parametrize("name", ["autzen_trim.laz", "autzen-thin-srs.las"])
-def test_real_files_in_feet(scans, name):
+def wkt_record(text, encoding="utf-8", user="LASF_Projection"):
+    return laspy.VLR(user, 2112, "", text.encode(encoding) + b"\0")
+
+
+def wkt_of(code, flavour="WKT1_GDAL"):
+    return pyproj.CRS(code).to_wkt(flavour)
+
+
+def units_read(path, records, point_format=6, wkt_bit=False, given=None):
+    """The horizontal and the vertical unit that `read_las` finds in a file with these records."""
+    scan = laspy.create(point_format=point_format, file_version="1.4")
+    scan.x = scan.y = scan.z = np.ones(1)
+    scan.vlrs.extend(records)
+    scan.header.global_encoding.wkt = wkt_bit
+    scan.write(path / "in.las")
+    return pytest.approx(io.read_las(path / "in.las", metres_per_unit=given).pos[0, 1:].tolist(), rel=1e-9)
+
+
+def test_the_wkt_bit_says_which_record_holds(tmp_path):
+    wkt, keys = wkt_record(wkt_of("EPSG:2992+8228")), geo_keys({1024: 1, 3072: 26910})
+    assert units_read(tmp_path, [wkt, keys], 1, wkt_bit=True) == [FOOT, FOOT]
+    assert units_read(tmp_path, [wkt, keys], 1, wkt_bit=False) == [1, 1]
+    assert units_read(tmp_path, [wkt_record("PROJCS["), keys], 1, wkt_bit=False) == [1, 1]
+    assert units_read(tmp_path, [keys], 1, wkt_bit=True) == [1, 1]
+    for useless in [], [geo_keys({1024: 1, 3076: 1234})], [geo_keys({2048: 4269})]:
+        assert units_read(tmp_path, [wkt, *useless], 1, wkt_bit=False) == [FOOT, FOOT]
+
+
+@pytest.mark.parametrize("flavour", ["WKT1_GDAL", "WKT1_ESRI", "WKT2_2019"])
+@pytest.mark.parametrize("layout", ["{start},{vertical}]", "{start}],{vertical}", "{start}]{vertical}"])
+def test_a_vertical_system_inside_or_beside_the_projected_one(tmp_path, flavour, layout):
+    text = layout.format(start=wkt_of(26915, flavour)[:-1], vertical=wkt_of(6360, flavour))
+    assert units_read(tmp_path, [wkt_record(text)]) == [1, US_FOOT]
+
+
+def test_a_vertical_unit_whose_name_and_size_disagree(tmp_path):
+    vertical = ',VERTCS["NAVD88",VERT_DATUM["NAVD88",2005],UNIT["US survey foot",1.0],AXIS["Height",UP]]]'
+    assert units_read(tmp_path, [wkt_record(wkt_of(2903)[:-1] + vertical)]) == [US_FOOT, US_FOOT]
+    unclear = [wkt_record(wkt_of(26915)[:-1] + vertical)]
+    with pytest.raises(io.ScanError, match=r"vertical.*`metres_per_unit`"):
+        units_read(tmp_path, unclear)
+    assert units_read(tmp_path, unclear, given=(None, 2)) == [1, 2]
+
+
+def test_heights_without_a_unit_take_the_horizontal_one_that_was_given(tmp_path):
+    assert units_read(tmp_path, [], given=(FOOT, None)) == [FOOT, FOOT]
+    assert units_read(tmp_path, [wkt_record(wkt_of(26910))], given=(FOOT, None)) == [FOOT, FOOT]
+    assert units_read(tmp_path, [wkt_record(wkt_of("EPSG:26910+5703"))], given=(FOOT, None)) == [FOOT, 1]
+
+
+def test_a_record_that_laspy_does_not_parse_is_not_taken_for_metres(tmp_path):
+    text = wkt_of(2263).replace("Long Island", "Long Île")
+    for record in wkt_record(text, "latin-1"), wkt_record(text + "\0junk"), wkt_record(text, user="liblas"):
+        assert units_read(tmp_path, [record]) == [US_FOOT, US_FOOT]
+    for record in wkt_record(text, "utf-16"), laspy.VLR("LASF_Projection", 34735, "", b"\1\0\1"):
+        with pytest.raises(io.ScanError, match=r"unreadable.*`metres_per_unit`"):
+            units_read(tmp_path, [record])
+
+
+def test_a_cut_coordinate_system_is_not_taken_for_metres(tmp_path):
+    scan, path = make_scan(), tmp_path / "in.las"
+    scan.evlrs = laspy.vlrs.vlrlist.VLRList([wkt_record(wkt_of(2992))])
+    scan.write(path)
+    whole = io.read_las(path).pos
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(io.ScanError, match=r"truncated.*`metres_per_unit`"):
+        io.read_las(path)
+    assert io.read_las(path, metres_per_unit=FOOT).pos.equal(whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "unit"), [("autzen_trim.laz", FOOT), ("autzen-thin-srs.las", FOOT), ("test1_4.las", US_FOOT)]
+)
+def test_real_files_in_feet(scans, name, unit):
     path = scans / "formats" / name
-    assert np.allclose(io.read_las(path).pos.cpu(), laspy.read(path).xyz * FOOT)
+    assert np.allclose(io.read_las(path).pos.cpu(), laspy.read(path).xyz * unit, rtol=1e-12)
+
+
+def with_counts(path, point_format, legacy, extended):
+    scan = make_scan(point_format)
+    scan.evlrs = laspy.vlrs.vlrlist.VLRList([laspy.VLR("mine", 2, "", bytes(999))])
+    scan.withheld = np.zeros(300, np.uint8)
+    scan.write(path)
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<I", content, 107, legacy)
+    struct.pack_into("<Q", content, 247, extended)
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["las", "laz"])
+def test_a_wrong_count_neither_hides_points_nor_makes_any_up(tmp_path, suffix):
+    path = tmp_path / f"in.{suffix}"
+    for legacy, extended in (300, 0), (7, 300):
+        assert len(io.read_las(with_counts(path, 1, legacy, extended)).pos) == 300
+    for point_format, count, cause in (1, 0, "more points"), (6, 299, "more points"), (6, 301, "truncated"):
+        with pytest.raises(io.ScanError, match=f"in.{suffix} .*{cause}"):
+            io.read_las(with_counts(path, point_format, 0, count))
+
+
+@pytest.mark.parametrize("trailing", [bytes(320), b"signed by some program, at some length"])
+def test_trailing_bytes_are_not_points(source, trailing):
+    before = io.read_las(source).pos
+    source.write_bytes(source.read_bytes() + trailing)
+    assert io.read_las(source).pos.equal(before)
 
 
 def test_accents_and_records_survive(tmp_path):
@@ -140,16 +242,6 @@ def test_accents_and_records_survive(tmp_path):
         io.check_writable(source, tmp_path / "out.laz")
 
 
-@pytest.mark.parametrize(("point_format", "minor", "written"), [(1, 0, "1.1"), (3, 0, "1.2"), (3, 1, "1.2")])
-def test_old_versions_become_the_next_that_can_be_written(point_format, minor, written, tmp_path):
-    make_scan(point_format, "1.2").write(source := tmp_path / "in.las")
-    raw = bytearray(source.read_bytes())
-    raw[25] = minor
-    source.write_bytes(raw)
-    copy = label_all(source, tmp_path / "out.las")
-    assert copy.header.version == written and np.array_equal(copy.xyz, laspy.read(source).xyz)
-
-
 @pytest.mark.parametrize("changes", [{0: 1, 12: 0, 13: 0}, {38: 9}], ids=["LASzip 1", "unknown version"])
 def test_an_old_compressor_is_named(tmp_path, changes):
     make_scan(1, "1.2").write(source := tmp_path / "in.laz")
@@ -161,7 +253,7 @@ def test_an_old_compressor_is_named(tmp_path, changes):
         io.read_las(source)
 
 
-def test_waveforms_are_refused(tmp_path):
+def test_waveforms_that_cannot_be_found_are_refused(tmp_path):
     scan = make_scan(4, "1.3")
     scan.header.global_encoding.waveform_data_packets_internal = True
     scan.write(tmp_path / "in.las")

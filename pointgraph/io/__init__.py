@@ -1,7 +1,7 @@
 """LAS and LAZ files. This module needs the `io` extra."""
 
 try:
-    from pointgraph.io.files import ScanError
+    from pointgraph.io.errors import ScanError
     from pointgraph.io.reading import read_las
     from pointgraph.io.writing import check_writable, write_labels
 except ModuleNotFoundError as error:

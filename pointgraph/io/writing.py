@@ -1,24 +1,25 @@
 """Labels back into a copy of a LAS or LAZ file."""
 
-import copy
+import filecmp
 import os
-from collections.abc import Iterable, Mapping
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import laspy
 import lazrs
 import numpy as np
 import torch
-from laspy.header import Version
-from laspy.point.dims import preferred_file_version_for_point_format
-from laspy.vlrs.vlrlist import VLRList
-from numpy.typing import NDArray
+from laspy.point.dims import OLD_LASPY_NAMES
 from torch import Tensor
 
-from pointgraph.io.files import LAZRS, FilePath, ScanError, atomically, chunks, open_scan
+from pointgraph.io.copying import Copy, Labels
+from pointgraph.io.errors import FilePath, ScanError
+from pointgraph.io.extra_bytes import DESCRIPTOR_SIZE, LONGEST_NAME
+from pointgraph.io.files import Scan, atomically, open_scan
+from pointgraph.io.records import LONGEST_BODY
 from pointgraph.runtime.checks import describe
 
-_EVLR_HEADER, _EVLR_LENGTH_AT = 60, 20
+_WAVEFORM_SUFFIXES = ".wdp", ".wdz", ".WDP", ".WDZ"
 
 
 def check_writable(source: FilePath, output: FilePath, codes: Iterable[int] = (), extra: Iterable[str] = ()) -> None:
@@ -27,27 +28,8 @@ def check_writable(source: FilePath, output: FilePath, codes: Iterable[int] = ()
     Raises:
         ScanError: `output` is the input or cannot be made, or the copy would lose something.
     """
-    output = Path(output)
-    if output.exists() and output.samefile(source):
-        raise ScanError(f"{output} is the input, which is never overwritten; choose another name")
-    if output.suffix.lower() not in (".las", ".laz") or output.is_dir():
-        raise ScanError(f"{output} must be a file that ends in .las or .laz")
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ScanError(f"{output} cannot be made: {folder} is not a folder that you may write to")
-    with open_scan(source) as reader:
-        header, layout = reader.header, reader.header.point_format
-    is_inside = header.global_encoding.waveform_data_packets_internal or header.start_of_waveform_data_packet_record
-    if layout.has_waveform_packet and is_inside:
-        raise ScanError(f"{source} holds waveforms, which a copy would lose; move them to a .wdp file first")
-    if _end_of_records(source, header) > Path(source).stat().st_size:
-        raise ScanError(f"{source} is truncated: the records after its points are cut short")
-    highest = layout.dimension_by_name("classification").max
-    if wrong := [code for code in codes if not 0 <= code <= highest]:
-        raise ScanError(f"{source} has point format {layout.id}, whose classes go from 0 to {highest}, not {wrong[0]}")
-    for name in set(extra) & set(layout.dimension_names):
-        if layout.dimension_by_name(name).is_standard or layout.dimension_by_name(name).dtype != np.float32:
-            raise ScanError(f"{source} already has a dimension '{name}' of another kind")
+    with open_scan(source) as scan:
+        _checked_copy(scan, Path(output), codes, list(dict.fromkeys(extra)))
 
 
 def write_labels(
@@ -55,7 +37,8 @@ def write_labels(
 ) -> None:
     """Write a copy of `source` in which some points have new classes. It appears whole or not at all.
 
-    All other points, fields and records are kept. LAS 1.0 becomes 1.1, and a COPC file loses its index.
+    Every other byte of the header, the records and the points is kept, but for lengths and offsets that change. A COPC
+    file loses its index. A file of waveforms beside `source` is copied under the name of `output`.
 
     Args:
         source: The file that was read.
@@ -67,88 +50,107 @@ def write_labels(
     Raises:
         ScanError: As in `check_writable`.
     """
-    extra = extra or {}
+    extra, output = extra or {}, Path(output)
     _check_columns(codes, rows, extra)
-    check_writable(source, output, codes.unique().tolist(), extra)
-    rows, order = rows.sort()
+    rows, order = rows.long().sort()
     places = rows.numpy(force=True)
     columns = {name: values.float()[order].numpy(force=True) for name, values in extra.items()}
-    columns["classification"] = codes.byte()[order].numpy(force=True)
-    with open_scan(source) as reader:
-        count = reader.header.point_count
-        if len(places) and (places[0] < 0 or places[-1] >= count or not np.diff(places).all()):
-            raise ValueError(f"`rows` must be distinct places among the {count:,} points of {source}")
-        try:
-            _copy(reader, source, Path(output), places, columns)
-        except lazrs.LazrsError as error:  # The compressor hides the system's error.
-            raise OSError(f"{output} was not written; is the disk full? ({error})") from error
+    labels = Labels(places, codes.byte()[order].numpy(force=True), columns)
+    with open_scan(source) as scan:
+        copy = _checked_copy(scan, output, codes.unique().tolist(), list(extra))
+        if len(places) and (places[0] < 0 or places[-1] >= scan.count or not np.diff(places).all()):
+            raise ValueError(f"`rows` must be distinct places among the {scan.count:,} points of {source}")
+        with atomically(output) as file:
+            try:
+                copy.write(file, labels)
+            except lazrs.LazrsError as error:  # The compressor hides the system's error.
+                raise OSError(f"is the disk full? ({error})") from error
+            _copy_waveform_files(scan, output)  # They appear before the file that needs them.
+
+
+def _copy_waveform_files(scan: Scan, output: Path) -> None:
+    for original, beside_output in _waveform_files(scan, output):
+        if not beside_output.exists():
+            with original.open("rb") as waveforms, atomically(beside_output) as file:
+                shutil.copyfileobj(waveforms, file)
 
 
 def _check_columns(codes: Tensor, rows: Tensor, extra: Mapping[str, Tensor]) -> None:
     for name, values in ("rows", rows), ("codes", codes):
         if not isinstance(values, Tensor) or values.is_floating_point() or values.dtype == torch.bool:
             raise TypeError(f"`{name}` must be a tensor of integers, got {describe(values)}")
-    for name, values in {"rows": rows, "codes": codes, **extra}.items():
-        if values.shape != (rows.numel(),):
+    for name, values in [("rows", rows), ("codes", codes), *extra.items()]:
+        if not isinstance(values, Tensor) or values.shape != (rows.numel(),):
             raise ValueError(f"`{name}` must have shape ({rows.numel()},), one for each row, got {describe(values)}")
 
 
-def _end_of_records(source: FilePath, header: laspy.LasHeader) -> int:
-    """Where the extended records should end. laspy reads a cut one without a word."""
-    end = header.start_of_first_evlr if header.number_of_evlrs else 0
-    with open(source, "rb") as file:
-        for _ in range(header.number_of_evlrs):
-            file.seek(end + _EVLR_LENGTH_AT)
-            end += _EVLR_HEADER + int.from_bytes(file.read(8), "little")
-    return end
-
-
-def _header_of_copy(original: laspy.LasHeader, names: Iterable[str]) -> laspy.LasHeader:
-    header, layout = copy.deepcopy(original), original.point_format
-    least = "1.1" if layout.id < 2 else preferred_file_version_for_point_format(layout.id)
-    header.version = max(header.version, Version.from_str(least))  # laspy cannot write 1.0, which 1.1 extends.
-    header.vlrs[:] = _without_index(header.vlrs)
-    if new := [name for name in names if name not in layout.dimension_names]:
-        header.add_extra_dims([laspy.ExtraBytesParams(name, np.float32) for name in new])
-    return header
-
-
-def _without_index(records: VLRList) -> VLRList:
-    """A COPC index points at bytes that are about to move."""
-    return VLRList(record for record in records if record.user_id != "copc")
-
-
-def _copy(
-    reader: laspy.LasReader,
-    source: FilePath,
-    output: Path,
-    places: NDArray[np.int64],
-    columns: Mapping[str, NDArray[np.generic]],
-) -> None:
-    header, start = _header_of_copy(reader.header, columns), 0
+def _checked_copy(scan: Scan, output: Path, codes: Iterable[int], names: Sequence[str]) -> Copy:
+    _check_output(scan, output)
+    if scan.has_cut_records:
+        raise ScanError(f"{scan.path} is truncated: the records after its points are cut short")
+    highest = scan.standard.dimension_by_name("classification").max
+    if wrong := [code for code in codes if not 0 <= code <= highest]:
+        raise ScanError(
+            f"{scan.path} has point format {scan.standard.id}, whose classes go from 0 to {highest}, not {wrong[0]}"
+        )
+    for name in names:
+        _check_name(scan, name)
     compress = output.suffix.lower() == ".laz"
-    with (
-        atomically(output) as file,
-        # "ignore" lets the bytes of text that is not ASCII through as they are.
-        laspy.LasWriter(file, header, compress, LAZRS, closefd=False, encoding_errors="ignore") as writer,
-    ):
-        for original in chunks(reader, source):
-            points = laspy.ScaleAwarePointRecord.zeros(len(original), header=header)
-            points.array[list(original.array.dtype.names)] = original.array
-            part = slice(*places.searchsorted([start, start + len(points)]))
-            for name, values in columns.items():
-                column = np.array(points[name])
-                column[places[part] - start] = values[part]
-                points[name] = column
-            writer.write_points(points)
-            start += len(points)
-        if header.evlrs:
-            writer.write_evlrs(VLRList(map(_in_ascii, _without_index(header.evlrs))))
+    if scan.standard.has_waveform_packet:
+        _check_waveforms(scan, output, compress)
+    copy = Copy(scan, names, compress)
+    if not copy.fits():
+        raise ScanError(
+            f"{scan.path} has no room for {len(names)} more dimensions: a LAS file describes at most "
+            f"{LONGEST_BODY // DESCRIPTOR_SIZE}, in points of at most {LONGEST_BODY:,} bytes"
+        )
+    return copy
 
 
-def _in_ascii(record: laspy.VLR) -> laspy.VLR:
-    """laspy refuses to write any other description of an extended record."""
-    if isinstance(record.description, str):
-        return record
-    description = record.description.decode("ascii", "ignore")
-    return laspy.VLR(record.user_id, record.record_id, description, record.record_data_bytes())
+def _check_output(scan: Scan, output: Path) -> None:
+    if output.exists() and output.samefile(scan.path):
+        raise ScanError(f"{output} is the input, which is never overwritten; choose another name")
+    if output.suffix.lower() not in (".las", ".laz") or output.is_dir():
+        raise ScanError(f"{output} must be a file that ends in .las or .laz")
+    folder = next(parent for parent in output.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise ScanError(f"{output} cannot be made: {folder} is not a folder that you may write to")
+
+
+def _check_name(scan: Scan, name: str) -> None:
+    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= LONGEST_NAME:
+        raise ScanError(f"{scan.path} cannot take the dimension {name!r}: a name is text of 1 to {LONGEST_NAME} bytes")
+    # laspy would answer to any of these names with the standard dimension.
+    standard = {"x", "y", "z", *scan.standard.dimension_names, *scan.standard.dtype().names, *OLD_LASPY_NAMES}
+    dtypes = [dimension.dtype for dimension in scan.extra_dimensions if dimension.name == name]
+    if name in standard or any(dtype != np.float32 for dtype in dtypes):
+        raise ScanError(f"{scan.path} already has a dimension '{name}' of another kind; choose another name")
+    if len(dtypes) > 1:
+        raise ScanError(f"{scan.path} has {len(dtypes)} dimensions named '{name}'; choose another name")
+
+
+def _check_waveforms(scan: Scan, output: Path, compress: bool) -> None:
+    start = scan.header.start_of_waveform_data_packet_record
+    if scan.header.global_encoding.waveform_data_packets_internal and not scan.tail_start <= start < scan.size:
+        raise ScanError(f"{scan.path} says that it holds waveforms, but they are not where its header puts them")
+    for original, beside_output in _waveform_files(scan, output):
+        if beside_output.exists() and not _are_equal(original, beside_output):
+            raise ScanError(f"{output} needs {original} as {beside_output}, which holds other data; move that away")
+    if compress and "scanner_channel" in scan.standard.dimension_names:
+        channels = {each for points in scan.chunks() for each in np.unique(scan.standard_view(points).scanner_channel)}
+        if len(channels) > 1:
+            raise ScanError(
+                f"{scan.path} has waveforms from several scanner channels, whose links lazrs corrupts as it "
+                f"compresses them; write {output.with_suffix('.las')} instead"
+            )
+
+
+def _are_equal(first: Path, second: Path) -> bool:
+    return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+
+
+def _waveform_files(scan: Scan, output: Path) -> list[tuple[Path, Path]]:
+    """Each file of waveforms that goes by the scan's name, and the name that the copy needs it under."""
+    suffixes = _WAVEFORM_SUFFIXES if scan.standard.has_waveform_packet else ()
+    pairs = [(Path(scan.path).with_suffix(suffix), output.with_suffix(suffix)) for suffix in suffixes]
+    return [(original, copy) for original, copy in pairs if original.is_file()]
