@@ -1,7 +1,9 @@
 """Noise and ground, on generated land whose truth is known."""
 
+import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 from torch_geometric.data import Data
 
 from pointgraph.terrain import find_noise, height_above_ground
@@ -33,6 +35,98 @@ def test_heights_follow_the_land(land):
     assert (height_above_ground(pos)[height > 0] > 1.5).float().mean() > 0.97
 
 
+def land_under(function, density=2.0, side=160):
+    x, y = side * torch.rand(2, int(density * side**2), dtype=torch.float64) - side / 2
+    return torch.stack([x, y, function(x, y) + 0.05 * torch.rand_like(x)], dim=1)
+
+
+def box(x, y, width, length=None):
+    return (x.abs() < width / 2) & (y.abs() < (length or width) / 2)
+
+
+STEEP_LANDS = {
+    "35 degrees": (lambda x, y: 0.7 * x, 0.2),
+    "60 degrees": (lambda x, y: 1.6 * x - 0.66 * y, 0.2),
+    "waves": (lambda x, y: 12 * (x / 12).sin() * (y / 15).cos(), 0.3),
+    "hill": (lambda x, y: (30 - 0.8 * x.hypot(y)).clamp(min=0), 1.2),
+    "ridge": (lambda x, y: -x.abs(), 1.2),
+    "dike": (lambda x, y: (6 - 0.7 * x.abs()).clamp(0, 4), 1.2),
+}
+
+
+@pytest.mark.parametrize("density", [0.25, 4])
+@pytest.mark.parametrize("land", STEEP_LANDS)
+def test_steep_bare_ground_has_no_height(land, density):
+    function, bound = STEEP_LANDS[land]  # A cell on a crease has one plane, so the bound there is a cell's rise.
+    heights = height_above_ground(land_under(function, density)).abs()
+    assert heights.max() < bound and heights.quantile(0.99) < 0.2
+
+
+def test_trees_and_a_house_on_a_steep_slope_keep_their_heights():
+    pos = land_under(lambda x, y: 0.7 * x)
+    x, y, _ = pos.T
+    is_roof = box(x, y, 12)
+    height = (0.7 * (6 - x) + 3).where(is_roof, (torch.rand_like(x) < 0.6) * (2 + 15 * torch.rand_like(x)))
+    pos[:, 2] += height
+    errors = (height_above_ground(pos) - height).abs()
+    assert errors[is_roof].median() < 0.3 and errors[~is_roof].max() < 1
+
+
+LOW_BUILDINGS = {
+    "shed": (lambda x, y: 2.5 * box(x, y, 25), 40),
+    "widest": (lambda x, y: 2.0 * box(x, y, 40), 40),
+    "as wide as a window": (lambda x, y: 2.5 * box(x, y, 34.9), 35),
+    "hall": (lambda x, y: 6.0 * box(x, y, 60), 80),
+    "turned": (lambda x, y: 2.5 * box(0.8 * x + 0.6 * y, 0.8 * y - 0.6 * x, 35, 60), 40),
+    "cut by the edge": (lambda x, y: 2.5 * box(x + 70, y, 30), 40),
+    "gable": (lambda x, y: (5.2 - 0.2 * x.abs()) * box(x, y, 30), 40),
+    "parapet": (lambda x, y: 3.5 * box(x, y, 34) - 1.0 * box(x, y, 31), 40),
+    "annex": (lambda x, y: 2.5 * box(x, y, 30) + 9 * box(x - 25, y, 20, 30), 40),
+    "courtyard": (lambda x, y: 2.5 * (box(x, y, 90) & ~box(x, y, 30)), 40),
+}
+
+
+@pytest.mark.parametrize("density", [0.25, 4])
+@pytest.mark.parametrize("building", LOW_BUILDINGS)
+def test_a_low_building_is_not_ground(building, density):
+    function, widest = LOW_BUILDINGS[building]
+    pos = land_under(function, density)
+    assert (height_above_ground(pos, max_object_size=widest) - pos[:, 2]).abs().max() < 0.3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: 3.0 * box(x, y, 90),
+        lambda x, y: 2 * (x / 15).floor(),
+        lambda x, y: -1.5 * ((x % 30 < 2) | (y % 30 < 2)),
+    ],
+    ids=["plateau", "terraces", "fields between ditches"],
+)
+def test_ground_with_steps_is_not_a_building(function):
+    pos = land_under(function)
+    assert (height_above_ground(pos).abs() < 0.5).float().mean() > 0.96
+
+
+@pytest.mark.parametrize("edge", [15, 15.4])
+def test_heights_over_known_ground_are_right_beside_a_step(edge):
+    ground = torch.cartesian_prod(torch.arange(0, 30, 0.25), torch.arange(0, 30, 0.25), torch.zeros(1))
+    ground[:, 2] = 5.0 * (ground[:, 0] >= edge)
+    pos = torch.cat([ground, ground + torch.tensor([0.05, 0, 2])])
+    over_ground, over_plants = height_above_ground(pos, is_ground=torch.arange(len(pos)) < len(ground)).chunk(2)
+    assert not over_ground.any() and (over_plants - 2).abs().max() < 0.1
+
+
+@pytest.mark.slow
+def test_the_ground_of_the_isprs_samples(scans):
+    read_las, errors = pytest.importorskip("pointgraph.io").read_las, []
+    for path in scans.glob("isprs/*"):
+        data = RemoveNoise()(read_las(path, ["classification"]))
+        is_low, is_ground = height_above_ground(data.pos).abs() < 0.5, data.classification == 2
+        errors.append((is_low != is_ground).float().mean())
+    assert sum(errors) / len(errors) < 0.056
+
+
 def test_known_ground_is_not_estimated():
     pos, height = town("steep")
     assert (height_above_ground(pos, is_ground=height == 0) - height).abs().quantile(0.95) < 0.1
@@ -47,7 +141,16 @@ def test_openings_equal_their_definition():
         for x, y, z in pos.tolist()
         for centres in [[(int(x) + i, int(y) + j) for i in (-1, 0, 1) for j in (-1, 0, 1)]]
     ]
-    assert torch.allclose(heights_above_openings(pos.cpu(), 1.0, [3])[:, 0], torch.stack(expected).cpu())
+    assert torch.allclose(heights_above_openings(pos.cpu(), 1.0, [3], torch.float64)[:, 0], torch.stack(expected).cpu())
+
+
+def test_wide_openings_equal_scipys():
+    raster, windows = torch.rand(40, 23, dtype=torch.float64, device="cpu"), [3, 5, 15, 53, 121]
+    pos = torch.column_stack([torch.cartesian_prod(torch.arange(40), torch.arange(23)).cpu(), raster.flatten()])
+    padded = np.pad(raster.numpy(), 2, constant_values=np.inf)
+    for window, heights in zip(windows, heights_above_openings(pos, 1.0, windows, torch.float64).T, strict=True):
+        opened = ndimage.grey_opening(padded, window, mode="nearest")[2:-2, 2:-2]
+        assert np.allclose(heights.view(40, 23), raster.numpy() - opened)
 
 
 def test_each_cell_keeps_its_lowest_point():
@@ -80,6 +183,24 @@ def test_noise_low_high_far_and_clumped_is_found_and_little_else(land, density):
     assert found[len(pos) :].all() and found[: len(pos)].float().mean() < 1e-3
 
 
+@pytest.mark.parametrize("distance", [0, 800, 100_000])
+@pytest.mark.parametrize("spacing", [12, 25, 60])
+def test_a_dense_tile_does_not_turn_a_sparse_one_into_noise(spacing, distance):
+    sparse = spacing * torch.cartesian_prod(torch.arange(30.0), torch.arange(30.0), torch.zeros(1)).double()
+    dense = torch.rand(50_000, 3, dtype=torch.float64) * torch.tensor([-40, 40, 0.05]) - torch.tensor([distance, 0, 0])
+    assert not find_noise(torch.cat([sparse, dense])).any()
+
+
+@pytest.mark.parametrize(("stray", "gap"), [(0.01 * (2**31 - 1), 1.0), (0.0, 0.05), (-1e18, 1.0), (3e38, 1.0)])
+def test_a_very_far_point_is_noise_and_changes_nothing_else(stray, gap):
+    pos = town(side=40)[0] * gap + torch.tensor(FAR)
+    pos[5, 2] -= 30 * gap
+    both = torch.cat([pos, torch.full((1, 3), stray)])
+    assert find_noise(both, gap).tolist() == [*find_noise(pos, gap).tolist(), True] and find_noise(pos, gap)[5]
+    if abs(stray) < 1e9:  # That is as far as a LAS file reaches.
+        assert height_above_ground(both, gap, 40 * gap)[:-1].equal(height_above_ground(pos, gap, 40 * gap))
+
+
 def test_a_wire_and_the_ground_under_thick_trees_are_not_noise():
     pos = torch.rand(60_000, 3, dtype=torch.float64) * torch.tensor([50, 50, 3])
     pos[:, 2] = torch.where(torch.rand(60_000) < 0.05, 0, pos[:, 2] + 15)
@@ -103,6 +224,15 @@ def test_the_transforms_keep_attributes_and_exact_coordinates():
 def test_tiny_clouds_on_one_spot(count):
     pos = torch.ones(count, 3)
     assert find_noise(pos).tolist() == [False] * count and height_above_ground(pos).tolist() == [0] * count
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 9, 10, 30, 200])
+@pytest.mark.parametrize("extent", [[9, 9, 9], [50, 0, 50], [2000, 2000, 500]], ids=["lump", "line", "scattered"])
+def test_few_points_have_finite_heights(count, extent):
+    pos = torch.rand(count, 3) * torch.tensor(extent)
+    assert height_above_ground(pos).isfinite().all()
+    for known in 1, count - 1:
+        assert height_above_ground(pos, is_ground=torch.arange(count) < known).isfinite().all()
 
 
 @pytest.mark.parametrize("function", [find_noise, height_above_ground])

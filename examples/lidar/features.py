@@ -10,6 +10,7 @@ from lidar.neighbours import flatness, roughness
 from lidar.task import Task
 from pointgraph.terrain import ground
 from pointgraph.terrain.cells import heights_above_openings, lowest_points
+from pointgraph.terrain.planes import fit_planes, heights_over_planes, link
 from pointgraph.tiling import map_squares
 
 _CELL = 1.0
@@ -28,12 +29,13 @@ def turned(pos: Tensor, angle: float, mirror: bool) -> Tensor:
 
 def _describe_cells(lowest: Tensor) -> Tensor:
     """Per cell: 4 heights over openings, 2 planes of 3 numbers for the ground, and 8 facts about its surfaces."""
-    heights = heights_above_openings(lowest, _CELL, _WINDOWS)
+    heights = heights_above_openings(lowest, _CELL, _WINDOWS, torch.float64)
     survives = ground.survives_openings(heights, _CELL, _WINDOWS)
-    careful, bold = ground.walk(lowest, _CELL)
+    around = link(lowest, torch.float64)
+    careful, bold = ground.walk(around, _CELL)
     guesses = survives, ground.find_ground(survives, careful, bold)
-    planes, links = [ground.fit_planes(lowest[guess], lowest) for guess in guesses], careful.links
-    area = torch.zeros_like(lowest[:, 0]).index_add_(0, links.start, links.run / 11).square().clamp(0.5, 100)
+    planes = [fit_planes(lowest[guess], lowest) for guess in guesses]
+    area = (around.runs() / 11).sum(0).square().clamp(0.5, 100)
     facts = [survives * 2.0 - 1, area.log() / 2]
     for surfaces in careful, bold:
         size = surfaces.total(area).clamp(max=2000).log() / 3 - 1
@@ -66,7 +68,7 @@ class Features:
         openings, *grounds, facts = self.terrain.index_select(0, cell).split([4, 3, 3, 8], dim=1)
         in_cell, depth = offsets[:, 2:], (self.highest[cell] - pos[:, 2]).float()
         heights = torch.column_stack([in_cell, in_cell + openings, depth])
-        over_ground = torch.stack([ground.heights_over_planes(planes, offsets) for planes in grounds], dim=1)
+        over_ground = torch.stack([heights_over_planes(planes, offsets) for planes in grounds], dim=1)
         columns = [
             _squashed(heights / 0.2),
             _squashed(roughness(pos) / 0.04),

@@ -1,18 +1,17 @@
 """Estimating the bare ground under a scan, without labels."""
 
-import torch
 from torch import Tensor
 
-from pointgraph.geometry import knn
-from pointgraph.runtime.checks import check_length, describe
-from pointgraph.terrain.cells import heights_above_openings, lowest_points, scan_points
-from pointgraph.terrain.surfaces import Surfaces, link
-from pointgraph.tiling import map_squares
+from pointgraph.terrain.cells import heights_above_openings
+from pointgraph.terrain.planes import NEIGHBOURS, Neighbours, link, nearest_rows, neighbours
+from pointgraph.terrain.roofs import find_low_roofs
+from pointgraph.terrain.slopes import add_slopes
+from pointgraph.terrain.surfaces import Surfaces, find_surfaces
 
 SQUARE_CELLS = 512
 """Side of the squares in which rasters are made, so that their size does not depend on a scan's extent."""
 _SLOPE = 0.15
-_NEIGHBOURS = 8
+_BUMP, _CANOPY = 0.3, 1.5  # In cells.
 
 
 def growing_windows(widest: float) -> list[int]:
@@ -29,10 +28,10 @@ def survives_openings(heights: Tensor, cell_size: float, windows: list[int]) -> 
     return (drops <= _SLOPE * cell_size * heights.new_tensor(windows) / 2 + 0.1 * cell_size).all(1)
 
 
-def walk(lowest: Tensor, cell_size: float) -> tuple[Surfaces, Surfaces]:
+def walk(around: Neighbours, cell_size: float) -> tuple[Surfaces, Surfaces]:
     """The surfaces that a careful and a bold walker can cross."""
-    links, count = link(lowest), len(lowest)
-    return Surfaces(links, count, 0.15 * cell_size, _SLOPE), Surfaces(links, count, 0.3 * cell_size, 0.5)
+    careful = find_surfaces(around, 0.15 * cell_size, _SLOPE)
+    return careful, careful.merged(0.3 * cell_size, 0.5)
 
 
 def find_ground(survives: Tensor, careful: Surfaces, bold: Surfaces) -> Tensor:
@@ -42,74 +41,32 @@ def find_ground(survives: Tensor, careful: Surfaces, bold: Surfaces) -> Tensor:
     return is_ground if is_ground.any() else survives
 
 
-def fit_planes(ground: Tensor, points: Tensor) -> Tensor:
-    """`(V, 3)` the height of each point over the plane through the ground nearest to it, and that plane's slopes."""
-    nearest = knn(ground[:, :2], points[:, :2], _NEIGHBOURS)[1]
-    offsets = ground.index_select(0, nearest).view(len(points), -1, 3) - points[:, None]
-    x, y, z = offsets.permute(2, 1, 0).contiguous()
-    squared = x * x + y * y
-    weights = 1 / (squared + 0.2 * squared.mean(0) + 1e-12)
-    weights = weights / weights.sum(0)
-    mean_x, mean_y, mean_z = ((weights * values).sum(0) for values in (x, y, z))
-    x, y, z = x - mean_x, y - mean_y, z - mean_z
-    xx, yy, xy, xz, yz = ((weights * a * b).sum(0) for a, b in [(x, x), (y, y), (x, y), (x, z), (y, z)])
-    damping = 0.01 * squared.mean(0) + 1e-12  # Ground that is far away, or on a line, gives a flatter plane.
-    xx, yy = xx + damping, yy + damping
-    slope_x, slope_y = (xz * yy - yz * xy) / (xx * yy - xy**2), (yz * xx - xz * xy) / (xx * yy - xy**2)
-    return torch.stack([slope_x * mean_x + slope_y * mean_y - mean_z, slope_x, slope_y], dim=1)
+def estimate_ground(lowest: Tensor, windows: list[int]) -> tuple[Tensor, Neighbours]:
+    """`(V,)` true for the ground among the lowest points of cells of side 1, and each point's neighbours."""
+    heights, around = heights_above_openings(lowest, 1.0, windows), link(lowest)
+    careful, bold = walk(around, 1.0)
+    first_guess = find_ground(survives_openings(heights, 1.0, windows), careful, bold)
+    is_ground = first_guess & ~find_low_roofs(lowest, first_guess, careful, heights[:, -1])
+    is_ground &= ~_find_bumps(around, is_ground)
+    if len(lowest) <= NEIGHBOURS or not is_ground.any():
+        return first_guess, around
+    rest = (~is_ground).nonzero()[:, 0]
+    is_ground = add_slopes(is_ground, rest, around.of(rest))
+    return _add_wooded_slopes(lowest, is_ground, heights[:, :2].amax(1) < _CANOPY), around
 
 
-def heights_over_planes(planes: Tensor, offsets: Tensor) -> Tensor:
-    """`(N,)` for points at `(N, 3)` offsets from those that `fit_planes` was given."""
-    return planes[:, 0] + offsets[:, 2] - planes[:, 1] * offsets[:, 0] - planes[:, 2] * offsets[:, 1]
+def _find_bumps(around: Neighbours, is_ground: Tensor) -> Tensor:
+    """`(V,)` true where most of the ground around lies under a point's plane: it is on a low plant."""
+    counts = is_ground.take(around.rows)
+    is_lower = around.z < around.rises(around.fit_slopes(counts.float())) - _BUMP
+    is_on_edge = ((around.z.abs() < _BUMP / 2) & counts).sum(0) >= 3  # The top of a step tilts the plane.
+    return ((is_lower & counts).sum(0) > 0.7 * counts.sum(0).clamp(min=2)) & ~is_on_edge
 
 
-def height_above_ground(
-    pos: Tensor, cell_size: float = 1.0, max_object_size: float = 40.0, *, is_ground: Tensor | None = None
-) -> Tensor:
-    """Each point's height over the bare ground. Remove low noise first, or it is taken for the ground.
-
-    The ground is the lowest point of each cell, less what ever wider morphological openings remove, plus what is
-    joined to the rest without a step. Planes through the nearest such points fill the gaps.
-
-    Args:
-        pos: `(N, 3)` coordinates.
-        cell_size: Side of a cell. Steps of under a quarter of it count as ground.
-        max_object_size: Width of the widest building.
-        is_ground: `(N,)` true for the ground's points, where they are known. Nothing is then estimated.
-
-    Returns:
-        `(N,)` float32 heights.
-
-    Example:
-        >>> pos = torch.cartesian_prod(torch.arange(9), torch.arange(9), torch.tensor([300]))
-        >>> pos[40, 2] += 5
-        >>> height_above_ground(pos)[39:42].tolist()
-        [0.0, 5.0, 0.0]
-    """
-    points, cell_size = scan_points(pos), check_length("cell_size", cell_size)
-    windows = growing_windows(check_length("max_object_size", max_object_size) / cell_size)
-    if not len(points):
-        return torch.empty(0, device=pos.device)
-    of_point, lowest = lowest_points(points, cell_size)
-
-    def estimate(rows: Tensor) -> Tensor:
-        part = lowest[rows]
-        survives = survives_openings(heights_above_openings(part, cell_size, windows), cell_size, windows)
-        return fit_planes(part[find_ground(survives, *walk(part, cell_size))], part)
-
-    if is_ground is None:
-        overlap = windows[-1] * cell_size
-        planes = map_squares(estimate, lowest[:, :2], max(SQUARE_CELLS * cell_size, overlap), overlap)
-    else:
-        ground = lowest_points(points[_check_mask(is_ground, len(points))], cell_size).lowest
-        planes = fit_planes(ground, lowest)
-    return heights_over_planes(planes[of_point], points - lowest[of_point]).float().to(pos.device)
-
-
-def _check_mask(is_ground: Tensor, count: int) -> Tensor:
-    if not isinstance(is_ground, Tensor) or is_ground.dtype != torch.bool or is_ground.shape != (count,):
-        raise ValueError(f"`is_ground` must be a bool tensor of shape ({count},), got {describe(is_ground)}")
-    if not is_ground.any():
-        raise ValueError("`is_ground` marks no point; leave it out to estimate the ground")
-    return is_ground.cpu()
+def _add_wooded_slopes(lowest: Tensor, is_ground: Tensor, is_low: Tensor) -> Tensor:
+    """`add_slopes` without the cells in which no pulse came through the canopy, as those make any slope rough."""
+    kept, rest = (is_ground | is_low).nonzero()[:, 0], (~is_ground & is_low).nonzero()[:, 0]
+    if len(kept) <= NEIGHBOURS:
+        return is_ground
+    nearest = kept[nearest_rows(lowest[kept], lowest[rest], NEIGHBOURS + 1)[:, 1:]]
+    return add_slopes(is_ground, rest, neighbours(lowest, lowest[rest], nearest))

@@ -5,11 +5,13 @@ from itertools import product
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from pointgraph.geometry.voxels import voxelize
 from pointgraph.runtime.checks import check_length, check_probability
-from pointgraph.terrain.cells import scan_points
+from pointgraph.terrain.cells import fits_in_keys, scan_points, without_voids
+from pointgraph.terrain.surfaces import components
 
 _SCALES = 7
 Counts = NDArray[np.int64]
@@ -40,11 +42,19 @@ class _Columns:
         return self._before(self.keys[voxels] + 2) - under, under - self._before(self.feet[voxels])
 
 
+def _points_in_group(cells: Tensor, counts: Tensor) -> Counts:
+    """For each voxel, the points in all that it is joined to by voxels that touch."""
+    pairs = torch.from_numpy(KDTree(cells.numpy()).query_pairs(1, p=np.inf, output_type="ndarray"))
+    group = components(pairs[:, 0], pairs[:, 1], len(cells))
+    return torch.zeros_like(counts).index_add_(0, group, counts)[group].numpy()
+
+
 def _stray_voxels(cells: Tensor, counts: Tensor, scale: int, max_share: float) -> Tensor:
     columns = _Columns(cells, counts)
     whole = usual = columns.whole()
     if scale == _SCALES - 1:  # A point far from the scan has a column to itself, so it gets the usual one.
-        usual = np.maximum(whole, np.average(whole, weights=counts.numpy()))
+        is_apart = _points_in_group(cells, counts) <= 2**scale  # More are a sparser part of the scan.
+        usual = np.where(is_apart, np.maximum(whole, np.average(whole, weights=counts.numpy())), whole)
     suspects = np.flatnonzero(counts.numpy() <= max_share * usual)
     near, below = columns.near_and_below(suspects)
     is_low = near + below <= max_share * whole[suspects]
@@ -59,7 +69,8 @@ def find_noise(pos: Tensor, gap: float = 1.0, max_share: float = 0.01) -> Tensor
 
     Voxels of side `gap`, then twice that and so on up to 64 times, are each compared with the column that they stand
     in. A voxel is noise if it and its neighbours hold at most `max_share` of the column's points, and either lie at
-    its bottom or hold too few points to be a wire: under one in three `gap`s.
+    its bottom or hold too few points to be a wire: under one in three `gap`s. A group of up to 64 points that
+    touches no other of the largest voxels is compared with the scan's usual column instead.
 
     Args:
         pos: `(N, 3)` coordinates.
@@ -79,11 +90,13 @@ def find_noise(pos: Tensor, gap: float = 1.0, max_share: float = 0.01) -> Tensor
     if not len(points):
         return torch.zeros(0, dtype=torch.bool, device=pos.device)
     cells, counts = (points / gap).floor_(), torch.ones(len(points), dtype=torch.long, device="cpu")
-    levels = []
+    least, most = (cells - cells[0]).aminmax()
+    is_compact, levels = fits_in_keys((most - least).expand(3)), []
     for scale in range(_SCALES):
-        parent, first, *_ = voxelize(cells, 1.0)
+        places = cells if is_compact else without_voids(cells)
+        parent, first, *_ = voxelize(places, 1.0)
         cells, counts = cells[first], torch.zeros_like(first).index_add_(0, parent, counts)
-        levels.append((parent, _stray_voxels(cells, counts, scale, max_share)))
+        levels.append((parent, _stray_voxels(cells if is_compact else places[first], counts, scale, max_share)))
         cells = (cells / 2).floor_()
     is_noise = torch.zeros_like(levels[-1][1])
     for parent, found in reversed(levels):
