@@ -16,7 +16,7 @@ from lidar import checkpoints
 from lidar.crops import Crops
 from lidar.model import Model, classify, untrained
 from lidar.report import print_scores, save_picture
-from lidar.scans import read_scan, scans_in
+from lidar.scans import noise_codes, read_scan, scans_in
 from lidar.task import UNSCORED, InputError, Task
 from lidar.training import fit, stop_requests
 from pointgraph.io import ScanError, check_writable, write_labels
@@ -137,5 +137,7 @@ def _label_file(
     if scan.fields.shape[1] != len(model.task.mean):
         raise InputError(f"{source}: {model.task.features} do not have as many columns as in training")
     labels, shares = classify(model, scan, views, progress)
-    write_labels(source, output, codes[labels.long()], scan.row, {"confidence": shares} if confidence else None)
+    written, is_noise = codes[labels.long()], labels == UNSCORED
+    written[is_noise] = noise_codes(source, scan.pos, is_noise)
+    write_labels(source, output, written, scan.row, {"confidence": shares} if confidence else None)
     print(f"Wrote {output}")

@@ -38,9 +38,12 @@ def untrained(task: Task) -> Model:
 
 
 def classify(model: Model, scan: Data, views: int, progress: bool = False) -> tuple[Tensor, Tensor]:
-    """Each point's class and the probability of it. Noise is kept from the model, and gets a probability of zero."""
+    """Each point's class and the probability of it.
+
+    Noise is kept from the model. It gets the task's `noise_label` and a probability of zero.
+    """
     network, task = model.network.eval(), model.task
-    labels, confidence = torch.full((len(scan.pos),), task.noise_label(), dtype=torch.uint8), torch.zeros(len(scan.pos))
+    labels, confidence = torch.full((len(scan.pos),), task.noise_label(), dtype=torch.int16), torch.zeros(len(scan.pos))
     is_kept = ~find_noise(scan.pos)
     if not is_kept.any():
         return labels, confidence
@@ -55,5 +58,5 @@ def classify(model: Model, scan: Data, views: int, progress: bool = False) -> tu
 
     overlap = max(3.0, 17 * (len(features.lowest) / len(kept.pos)) ** 0.5)  # The model looks further in a sparse scan.
     best = map_tiles(vote, kept.pos[:, :2], _TILE_POINTS, overlap, progress=progress)
-    confidence[is_kept], labels[is_kept] = best[:, 0], best[:, 1].byte()
+    confidence[is_kept], labels[is_kept] = best[:, 0], best[:, 1].short()
     return labels, confidence

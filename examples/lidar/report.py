@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -15,8 +14,10 @@ _COLORS = ("#c9b08a", "#2e8b47", "#c8442f")
 def print_scores(title: str, names: list[str], truth: Tensor, predicted: Tensor) -> None:
     """Print each class's intersection over union, and their mean over the classes that occur."""
     count, scored = len(names), truth != UNSCORED
-    confusion = torch.bincount(truth[scored] * count + predicted[scored], minlength=count**2).view(count, count)
-    iou = confusion.diag() / (confusion.sum(0) + confusion.sum(1) - confusion.diag())
+    truth, predicted = truth[scored], predicted[scored].long()
+    hits = truth[truth == predicted].bincount(minlength=count)
+    guesses = predicted[predicted != UNSCORED].bincount(minlength=count)  # Noise is in no class, so it is a miss.
+    iou = hits / (truth.bincount(minlength=count) + guesses - hits)
     print(f"IoU on {title}")
     for name, value in [*zip(names, iou, strict=True), ("mIoU", iou.nanmean())]:
         print(f"  {name:<11} {value:.3f}")

@@ -7,7 +7,8 @@ from torch import Tensor
 
 GROUND, VEGETATION, BUILDING, BRIDGE = 2, (3, 4, 5), 6, 17
 """ASPRS codes."""
-NEVER_CLASSIFIED, UNCLASSIFIED, NOISE = 0, 1, (7, 18)
+NEVER_CLASSIFIED, UNCLASSIFIED, LOW_NOISE, HIGH_NOISE = 0, 1, 7, 18
+NOISE = LOW_NOISE, HIGH_NOISE
 UNSCORED = -1
 OTHER = "other"
 DEFAULT_CLASSES = {"ground": [GROUND], "vegetation": [5, 3, 4], "building": [BUILDING]}
@@ -69,10 +70,9 @@ class Task:
         return torch.tensor([listed[0] for listed in self.classes.values()], dtype=torch.uint8)
 
     def noise_label(self) -> int:
-        """The class that has a code for noise, else "other", else the first that is not the ground."""
-        others = [label for label in range(len(self.classes)) if label != self.label(GROUND)]
-        named = [label for label, listed in enumerate(self.classes.values()) if set(listed) & set(NOISE)]
-        return next(label for label in [*named, self.label(NOISE[0]), *others] if label != UNSCORED)
+        """The class that lists a code for noise, or `UNSCORED`."""
+        named = (label for label, listed in enumerate(self.classes.values()) if set(listed) & set(NOISE))
+        return next(named, UNSCORED)
 
     def calibrate(self, fields: Tensor) -> None:
         """Take `mean` and `spread` from the `(N, F)` fields of the training scans."""

@@ -51,9 +51,24 @@ def test_noise_leaves_the_other_points_alone(scan, classes, count, offset, most_
     assert (classes(scan)[~is_noise] != clean).mean() <= most_changed
 
 
-def test_low_noise_is_not_ground(scan, classes):
-    is_noise = add_points(scan, 20, [0, 0, -40])
-    assert 2 not in classes(scan)[is_noise]
+@pytest.mark.parametrize(("point_format", "high_code"), [(1, 7), (6, 18)])
+def test_noise_is_written_as_noise(scan, classes, point_format, high_code):
+    scan = laspy.convert(scan, point_format_id=point_format, file_version="1.4")
+    count = len(scan.points)
+    add_points(scan, 20, [0, 0, -40])
+    scan.points = scan.points[np.r_[np.arange(count + 20), np.arange(5)]]
+    scan.z = np.array(scan.z) + np.r_[np.zeros(count + 20), 100 * np.arange(1, 6)]
+    assert classes(scan)[count:].tolist() == [7] * 20 + [high_code] * 5
+
+
+def test_noise_goes_to_a_class_that_lists_it_and_else_is_a_miss(lidar, capsys):
+    from lidar.report import print_scores
+    from lidar.task import UNSCORED, Task
+
+    assert Task({"ground": [2], "stray": [18, 7]}).noise_label() == 1
+    assert Task({"ground": [2], "other": [1]}).noise_label() == UNSCORED
+    print_scores("", ["a", "b"], torch.tensor([0, 0, 1, UNSCORED]), torch.tensor([0, UNSCORED, 1, 1]))
+    assert capsys.readouterr().out.split()[-6:] == ["a", "0.500", "b", "1.000", "mIoU", "0.750"]
 
 
 def test_withheld_points_are_not_seen_and_keep_their_class(scan, classes):
@@ -90,10 +105,23 @@ def test_tiles_agree_with_the_whole(scan, classes, monkeypatch):
     assert (classes(scan) != whole).mean() < 0.001
 
 
-def test_waveforms_are_refused_before_the_work(lidar, scans, tmp_path, monkeypatch):
+def test_a_file_that_cannot_be_copied_is_refused_before_the_work(lidar, tmp_path, monkeypatch):
     monkeypatch.delattr("lidar.commands.classify")
-    with pytest.raises(SystemExit, match="holds waveforms"):
-        lidar("predict", STORED, scans / "formats/simple1_3.las", tmp_path / "out.las")
+    scan = laspy.create()
+    scan.add_extra_dim(laspy.ExtraBytesParams("confidence", "u1"))
+    scan.write(tmp_path / "in.las")
+    with pytest.raises(SystemExit, match="'confidence' of another kind"):
+        lidar("predict", STORED, tmp_path / "in.las", tmp_path / "out.las", "--confidence")
+
+
+def test_units_that_cannot_be_told_are_asked_for_by_their_option(scan, classes):
+    from tests.test_io import wkt_record
+
+    expected = classes(scan)
+    scan.header.vlrs[:] = [wkt_record("PROJCS[")]
+    with pytest.raises(SystemExit, match=r"in\.las .* --metres-per-unit"):
+        classes(scan)
+    assert np.array_equal(classes(scan, "--metres-per-unit", 1), expected)
 
 
 @pytest.mark.parametrize("damage", ["zeros", "format", "keys", "shape", "nan"])

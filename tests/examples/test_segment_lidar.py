@@ -38,7 +38,7 @@ def torchrun():
 
 def check_copy(source, output):
     before, after = laspy.read(source), laspy.read(output)
-    assert set(np.unique(after.classification)) <= {2, 5, 6}
+    assert set(np.unique(after.classification)) <= {2, 5, 6, 7, 18}
     for name in set(before.point_format.dimension_names) - {"classification"}:
         assert np.array_equal(before[name], after[name]), name
     assert np.array_equal(before.xyz, after.xyz) and before.header.parse_crs() == after.header.parse_crs()
