@@ -1,4 +1,8 @@
-"""The model's inputs. Those from the geometry depend neither on a survey's origin nor on its sensor."""
+"""The model's inputs. Those from the geometry depend neither on a survey's origin nor on its sensor.
+
+A checkpoint's weights fit these inputs alone, so none may change within a format. That is why the guesses at the ground
+are the first steps of `height_above_ground`, and not its result.
+"""
 
 import math
 
@@ -10,7 +14,7 @@ from lidar.neighbours import flatness, roughness
 from lidar.task import Task
 from pointgraph.terrain import ground
 from pointgraph.terrain.cells import heights_above_openings, lowest_points
-from pointgraph.terrain.planes import fit_planes, heights_over_planes, link
+from pointgraph.terrain.planes import fit_planes, link
 from pointgraph.tiling import map_squares
 
 _CELL = 1.0
@@ -68,7 +72,7 @@ class Features:
         openings, *grounds, facts = self.terrain.index_select(0, cell).split([4, 3, 3, 8], dim=1)
         in_cell, depth = offsets[:, 2:], (self.highest[cell] - pos[:, 2]).float()
         heights = torch.column_stack([in_cell, in_cell + openings, depth])
-        over_ground = torch.stack([heights_over_planes(planes, offsets) for planes in grounds], dim=1)
+        over_ground = torch.stack([_heights_over_planes(planes, offsets) for planes in grounds], dim=1)
         columns = [
             _squashed(heights / 0.2),
             _squashed(roughness(pos) / 0.04),
@@ -81,6 +85,11 @@ class Features:
             self.task.standardised(self.scan.fields[rows]),
         ]
         return torch.column_stack(columns)
+
+
+def _heights_over_planes(planes: Tensor, offsets: Tensor) -> Tensor:
+    """`(N,)` for points at `(N, 3)` offsets from those that `fit_planes` was given."""
+    return planes[:, 0] + offsets[:, 2] - planes[:, 1] * offsets[:, 0] - planes[:, 2] * offsets[:, 1]
 
 
 def _squashed(values: Tensor) -> Tensor:

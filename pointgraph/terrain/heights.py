@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from pointgraph.runtime.checks import check_length, describe
-from pointgraph.terrain.cells import lowest_points, scan_points
+from pointgraph.terrain.cells import Cells, lowest_points, scan_points
 from pointgraph.terrain.ground import SQUARE_CELLS, estimate_ground, growing_windows
 from pointgraph.terrain.planes import (
     Neighbours,
     ground_slopes,
-    heights_over_planes,
     link,
     nearest_rows,
     planes_across_gaps,
@@ -55,14 +54,16 @@ def height_above_ground(
     return (heights * cell_size).float().to(pos.device)
 
 
+@torch.inference_mode()  # A small scan spends much of its time in dispatch.
 def _over_estimated_ground(points: Tensor, widest: float) -> Tensor:
     windows = growing_windows(widest + 2)  # A window must be wider than the cells that a roof touches.
-    of_point, lowest = lowest_points(points, 1.0)
+    cells = lowest_points(points, 1.0)
+    lowest = cells.lowest
     planes = torch.empty_like(lowest)
     for rows, core in squares(lowest[:, :2], max(SQUARE_CELLS, windows[-1]), overlap=windows[-1]):
         part = lowest.index_select(0, rows)
         planes[rows[:core]] = _planes(part, core, *estimate_ground(part, windows))
-    return heights_over_planes(planes.index_select(0, of_point), points - lowest.index_select(0, of_point))
+    return _over_planes_of_cells(points, cells, planes)
 
 
 def _planes(lowest: Tensor, count: int, is_ground: Tensor, around: Neighbours) -> Tensor:
@@ -73,14 +74,23 @@ def _planes(lowest: Tensor, count: int, is_ground: Tensor, around: Neighbours) -
     return planes
 
 
+def _over_planes_of_cells(points: Tensor, cells: Cells, planes: Tensor) -> Tensor:
+    """`(N,)` from the planes at the cells' lowest points. It goes a column at a time, which stays in the cache."""
+    heights = points[:, 2] - (cells.lowest[:, 2] - planes[:, 0]).take(cells.of_point)
+    for axis in range(2):
+        backwards = cells.lowest[:, axis].contiguous().take(cells.of_point).sub_(points[:, axis])
+        heights.addcmul_(backwards, planes[:, 1 + axis].contiguous().take(cells.of_point))
+    return heights
+
+
 def _over_known_ground(points: Tensor, is_ground: Tensor) -> Tensor:
     heights = torch.zeros_like(points[:, 0])
     if is_ground.all():
         return heights
     ground, others = points[is_ground], points[~is_ground]
     ground_cell, lowest_ground = lowest_points(ground, 1.0)
-    cell, lowest = lowest_points(others, 1.0)
-    over_gaps = heights_over_planes(planes_across_gaps(lowest_ground, lowest)[cell], others - lowest[cell])
+    cells = lowest_points(others, 1.0)
+    over_gaps = _over_planes_of_cells(others, cells, planes_across_gaps(lowest_ground, cells.lowest))
 
     # Close to the ground, its nearest point tells best on which side of a step a point is.
     slopes = ground_slopes(link(lowest_ground), torch.ones_like(lowest_ground[:, 0], dtype=torch.bool))

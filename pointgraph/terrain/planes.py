@@ -101,8 +101,3 @@ def ground_slopes(around: Neighbours, is_ground: Tensor) -> Tensor:
     usual = squared_runs.mean(0)
     weights = (usual / (squared_runs + around.z.square() + 0.25 * usual)).square()
     return around.fit_slopes(weights * is_ground.take(around.rows)).T
-
-
-def heights_over_planes(planes: Tensor, offsets: Tensor) -> Tensor:
-    """`(N,)` for points at `(N, 3)` offsets from those that `fit_planes` was given."""
-    return planes[:, 0] + offsets[:, 2] - planes[:, 1] * offsets[:, 0] - planes[:, 2] * offsets[:, 1]
