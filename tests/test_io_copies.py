@@ -179,6 +179,13 @@ def test_a_new_dimension_keeps_the_others_and_can_be_read_back(tmp_path, name, u
     assert np.array_equal(laspy.read(output).score, SCORES) and io.read_las(output, ["score"]).score.equal(SCORES)
 
 
+def test_an_overstated_number_or_length_of_records_does_not_hide_a_new_one(tmp_path):
+    content = bytearray(build(source := tmp_path / "in.las", vlrs=[record(b"mine", 1, b"body")]).read_bytes())
+    content[100], content[380 + 20] = 3, 99
+    source.write_bytes(content)
+    assert np.array_equal(laspy.read(relabel(source, "out.laz", {"score": SCORES})).score, SCORES)
+
+
 def test_descriptors_of_bytes_that_are_gone_do_not_hide_a_new_dimension(tmp_path):
     source = build(tmp_path / "in.las", vlrs=[extra_bytes(plain(b"gone", FLOAT64))])
     assert relabel(source).read_bytes() == labelled(source)

@@ -81,6 +81,7 @@ LOW_BUILDINGS = {
     "cut by the edge": (lambda x, y: 2.5 * box(x + 70, y, 30), 40),
     "gable": (lambda x, y: (5.2 - 0.2 * x.abs()) * box(x, y, 30), 40),
     "parapet": (lambda x, y: 3.5 * box(x, y, 34) - 1.0 * box(x, y, 31), 40),
+    "two levels": (lambda x, y: 2.2 * box(x, y, 38) + 1.2 * box(x, y, 26), 40),
     "annex": (lambda x, y: 2.5 * box(x, y, 30) + 9 * box(x - 25, y, 20, 30), 40),
     "courtyard": (lambda x, y: 2.5 * (box(x, y, 90) & ~box(x, y, 30)), 40),
 }

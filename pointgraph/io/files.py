@@ -46,8 +46,8 @@ class Scan:
         if not len(start) <= records.HEADER_SIZE.read(start) <= self.points_start <= self.size:
             raise ValueError("its points do not start between its header and its end")
         self.raw_header = start + self.file.read(records.HEADER_SIZE.read(start) - len(start))
-        self.vlrs = records.read_records(self.file, records.VLR_COUNT.read(start), self.points_start)
-        self.padding = self.file.read(self.points_start - self.file.tell())
+        between = self.file.read(self.points_start - len(self.raw_header))
+        self.vlrs, self.padding = records.split_records(between, records.VLR_COUNT.read(start))
         alone = bytearray(self.raw_header)  # laspy misreads or refuses some records, so it is shown none.
         records.VLR_COUNT.write(alone, 0)
         records.POINTS_START.write(alone, len(alone))

@@ -53,15 +53,16 @@ def empty_record(key: Key, description: bytes) -> Record:
     return Record(struct.pack("<2x16sH2x32s", *key, description), b"")
 
 
-def read_records(file: BinaryIO, count: int, end: int) -> list[Record]:
-    """The VLRs from the file's position on, which must stop by `end`."""
-    records = []
-    for _ in range(count):
-        header = file.read(_VLR_HEADER_SIZE)
-        records.append(Record(header, file.read(_VLR_LENGTH.read(header))))
-        if file.tell() > end:
-            raise ValueError("its records run into its points")
-    return records
+def split_records(content: bytes, count: int) -> tuple[list[Record], bytes]:
+    """The VLRs in the bytes between the header and the points, and the rest. Some files overstate a count or length."""
+    records: list[Record] = []
+    start = 0
+    while len(records) < count and start + _VLR_HEADER_SIZE <= len(content):
+        header, start = content[start : start + _VLR_HEADER_SIZE], start + _VLR_HEADER_SIZE
+        body = content[start : start + _VLR_LENGTH.read(header)]
+        records.append(Record(header, body).with_body(body))
+        start += len(body)
+    return records, content[start:]
 
 
 class ExtendedRecord(NamedTuple):
