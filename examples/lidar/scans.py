@@ -41,7 +41,7 @@ def read_scan(path: Path, features: list[str], units: Units) -> Data:
 
 
 def noise_codes(path: Path, pos: Tensor, is_noise: Tensor) -> Tensor:
-    """The ASPRS code of each stray point: high noise above the ground, if the file's format has that class, else low."""
+    """The ASPRS code of each stray point: high noise above the ground, if the format has that class, else low."""
     with open_scan(path) as scan:
         has_high_noise = scan.standard.id >= _FIRST_FORMAT_WITH_HIGH_NOISE
     strays = pos[is_noise]
