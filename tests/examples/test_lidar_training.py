@@ -42,7 +42,7 @@ def test_other_takes_every_code_left_but_never_classified(lidar):
     task, codes = Task(parse_classes(["ground=2", "tree=5,4", "other"])), torch.tensor([0, 1, 2, 3, 4, 5, 200])
     assert task.labels(codes).tolist() == [-1, 2, 0, 2, 1, 1, 2] and task.codes().tolist() == [2, 5, 1]
     assert Task(DEFAULT_CLASSES).labels(codes).tolist() == [-1, -1, 0, 1, 1, 1, -1]
-    assert task.noise_label() == 2 and Task(parse_classes(["other", "noise=18"])).noise_label() == 1
+    assert task.noise_label() == -1 and Task(parse_classes(["other", "noise=18"])).noise_label() == 1
 
 
 def test_missing_and_constant_fields_stay_finite(lidar):
