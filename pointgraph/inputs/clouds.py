@@ -1,5 +1,6 @@
 """Which cloud each row belongs to."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from pointgraph.kernels.operands import Layout
 from pointgraph.runtime.checks import INDEX_DTYPES, check_count, check_device, describe, require
 from pointgraph.runtime.devices import outside_inference_mode
-from pointgraph.runtime.modes import has_values
+from pointgraph.runtime.modes import has_values, is_transformed, is_watched
 from pointgraph.runtime.operators import index_operator, unknown_size
 
 MAX_CLOUDS = 2**26
@@ -170,6 +171,8 @@ class Clouds:
         """Where each cloud lies once the rows are sorted."""
         if self._layout is not None:
             return self._layout
+        if self.shape is not None and self.device.type == "cpu" and not is_watched() and not is_transformed():
+            return _runs(*self.shape)
         if self._batch is not None and not has_values(self._batch):  # Not kept: the pattern may outlive the trace.
             return Layout(*sort_clouds(self._batch, self._stated_count, self.name))
         layout = self._sort()
@@ -222,6 +225,13 @@ class Clouds:
         if self.is_single:
             return Clouds(None, rows.shape[0], self.device)
         return Clouds(self.batch[rows], rows.shape[0], self.device, self.count_if_known(may_wait=True), self.name)
+
+
+@lru_cache(maxsize=64)
+@outside_inference_mode
+def _runs(count: int, length: int) -> Layout:
+    """The layout of dense input on the CPU, which would otherwise take a twentieth of a small layer's time."""
+    return Layout(torch.arange(count + 1, device="cpu") * length, None)
 
 
 def _fake_layout(batch: Tensor, count: int | None, name: str) -> list[Tensor]:

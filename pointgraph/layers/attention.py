@@ -82,10 +82,8 @@ class Heads(nn.Module):
         options = HeadOptions(self.num_heads, self.scale, rate if is_stock else dropout, edges, rotate)
         return attend_in(context, query, key, value, options, modes)
 
-    def output_parts(self, scale: Part | None = None, *skipped: nn.Module) -> fusion.Parts:
-        """What follows `attend`, for the gate."""
-        others = self.attn_drop, self.pos_encoding, *skipped
-        return fusion.Parts(self.proj, None, self.proj_drop, scale, skipped=others)
+    def _output_parts(self, scale: Part | None) -> fusion.Parts:
+        return fusion.Parts(self.proj, None, self.proj_drop, scale, skipped=(self.attn_drop, self.pos_encoding))
 
     def _norm_heads(self, norm: nn.Module, rows: Tensor) -> Tensor:
         return norm(rows.reshape(rows.shape[0], self.num_heads, self.dim // self.num_heads)).flatten(1).to(rows.dtype)
@@ -197,7 +195,7 @@ class Attention(Heads):
         context = Context(x, given, self.dim, return_attention_weights, like=self.proj)
         context.read_pattern(self.num_heads, self.neighborhood, self.edge_dim)
 
-        if plan := fusion.plan_for(context.rows, fusion.Parts(self.qkv, pieces=3), self.output_parts()):
+        if plan := fusion.plan_for(self, context.rows):
             return context.result(*fusion.attention_branch(self.attend, [context.rows], plan, context))
         query, key, value = self.qkv(context.rows).chunk(3, dim=1)
         out, weights = self.attend(query, key, value, context)
@@ -205,3 +203,6 @@ class Attention(Heads):
 
     if TYPE_CHECKING:
         __call__: Call[Weights]
+
+    def _fused_parts(self, norm: Part | None = None, scale: Part | None = None) -> list[fusion.Parts]:
+        return [fusion.Parts(self.qkv, norm, pieces=3), self._output_parts(scale)]

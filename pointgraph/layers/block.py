@@ -115,13 +115,12 @@ class TransformerBlock(Branches):
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the block. The arguments and the result are those of `Attention`."""
         given = Arguments(mask, batch, edge_index, edge_attr, pos, key_padding_mask, bias, edge_shift)
-        attn = self.attn if type(self.attn) is Attention else None
-        context = Context(x, given, self.dim, return_attention_weights, like=attn and attn.proj)
+        context = Context(x, given, self.dim, return_attention_weights, like=self._like(Attention))
         rows = context.rows
 
         if self.conv is not None:
             rows = rows + self._drop_path(self._pass_messages(rows, context), context)
-        if attn and (plan := self._plan(rows, attn, fusion.Parts(attn.qkv, self.norm1, pieces=3))):
+        if plan := fusion.plan_for(self, rows):
             rows, weights = self._fused_attention(plan, rows, context)
             return context.result(self._fused_mlp(plan, rows, context, residual=rows), weights)
         attended, weights = self._attend(context.norm(self.norm1, rows), context)
@@ -138,6 +137,9 @@ class TransformerBlock(Branches):
                 raise ValueError("this block has no norm for a `conv`; pass `conv=` when you build it")
             self._conv_signature = None if value is None else read_signature(value)
         super().__setattr__(name, value)  # type: ignore[arg-type]
+
+    def _fused_parts(self) -> list[fusion.Parts]:
+        return self._with_mlp(self.attn._fused_parts(self.norm1, self.ls1)) if type(self.attn) is Attention else []
 
     def _pass_messages(self, rows: Tensor, context: Context) -> Tensor:
         """`conv(norm0(rows))`. It leaves in `context` the arguments that the attention takes."""

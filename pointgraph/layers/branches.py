@@ -78,13 +78,17 @@ class Branches(nn.Module):
     def neighborhood(self, neighborhood: Neighborhood | None) -> None:
         (inner_module(self.attn, Heads) or self.attn).neighborhood = neighborhood
 
-    def _plan(self, x: Tensor, attn: Heads, *inputs: fusion.Parts) -> fusion.Plan | None:
-        """The chains of the attention's `inputs`, of its output, and of the MLP."""
+    def _like(self, kind: type[Heads]) -> nn.Module | None:
+        """The linear that the input must suit, unless the attention is the user's own."""
+        return attn._modules.get("proj") if type(attn := self._modules.get("attn")) is kind and attn else None
+
+    def _with_mlp(self, attention: list[fusion.Parts]) -> list[fusion.Parts]:
+        """The parts of both branches, given the attention's."""
         if type(mlp := self.mlp) is GatedMLP:
             parts = fusion.Parts(mlp.fc1, self.norm2, mlp.drop, self.ls2, mlp.act, mlp.drop, mlp.fc2, (mlp,), pieces=2)
         else:
             parts = fusion.parts_of(mlp, self.norm2, self.ls2)
-        return fusion.plan_for(x, *inputs, attn.output_parts(self.ls1, attn), parts)
+        return [*attention, parts._replace(skipped=(self.attn, *parts.skipped))]
 
     def _fused_attention(self, plan: fusion.Plan, x: Tensor, context: Context) -> tuple[Tensor, Weights | None]:
         attn, inputs = self.attn, [x] if context.sources is None else [x, context.sources.rows]

@@ -12,7 +12,7 @@ from pointgraph.layers.branches import Branches
 from pointgraph.layers.calls import call_layer
 from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.positions import Encoding
-from pointgraph.layers.resolvers import Options, Spec, make_norm
+from pointgraph.layers.resolvers import Options, Part, Spec, make_norm
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.patterns import Neighborhood, Pattern
 from pointgraph.patterns.masks import Mask
@@ -92,12 +92,14 @@ class CrossAttention(Heads):
         context, sources = _read(x, given, (self.source_dim, self.dim), return_attention_weights, self.proj)
         context.read_pattern(self.num_heads, self.neighborhood, self.edge_dim)
 
-        inputs = fusion.Parts(self.q), fusion.Parts(self.kv, pieces=2)
-        if plan := fusion.plan_for(context.rows, *inputs, self.output_parts()):
+        if plan := fusion.plan_for(self, context.rows):
             return context.result(*fusion.attention_branch(self.attend, [context.rows, sources.rows], plan, context))
         key, value = self.kv(sources.rows).chunk(2, dim=1)
         out, weights = self.attend(self.q(context.rows), key, value, context)
         return context.result(self.proj_drop(self.proj(out)), weights)
+
+    def _fused_parts(self, norms: Pair[Part | None] = (None, None), scale: Part | None = None) -> list[fusion.Parts]:
+        return [fusion.Parts(self.q, norms[1]), fusion.Parts(self.kv, norms[0], pieces=2), self._output_parts(scale)]
 
 
 class CrossAttentionBlock(Branches):
@@ -174,12 +176,11 @@ class CrossAttentionBlock(Branches):
     ) -> Input | tuple[Input, Weights | None]:
         """Apply the block. The arguments and the result are those of `CrossAttention`."""
         given = Arguments(mask, batch, edge_index, edge_attr, pos, key_padding_mask, bias, edge_shift)  # type: ignore[arg-type]
-        attn = self.attn if type(self.attn) is CrossAttention else None
-        context, sources = _read(x, given, (self.source_dim, self.dim), return_attention_weights, attn and attn.proj)
+        channels, like = (self.source_dim, self.dim), self._like(CrossAttention)
+        context, sources = _read(x, given, channels, return_attention_weights, like)
         rows = context.rows
 
-        inputs = (fusion.Parts(attn.q, self.norm1), fusion.Parts(attn.kv, self.norm_source, pieces=2)) if attn else ()
-        if attn and (plan := self._plan(rows, attn, *inputs)):
+        if plan := fusion.plan_for(self, rows):
             rows, weights = self._fused_attention(plan, rows, context)
             return context.result(self._fused_mlp(plan, rows, context, residual=rows), weights)
         source = sources.tokens.restore(sources.norm(self.norm_source, sources.rows), sources.input)
@@ -188,6 +189,10 @@ class CrossAttentionBlock(Branches):
         rows = rows + self._drop_path(context.tokens.rows(attended), context, self.ls1)
         rows = rows + self._drop_path(self.mlp(context.norm(self.norm2, rows)), context, self.ls2)
         return context.result(rows, weights)
+
+    def _fused_parts(self) -> list[fusion.Parts]:
+        attn, norms = self.attn, (self.norm_source, self.norm1)
+        return self._with_mlp(attn._fused_parts(norms, self.ls1)) if type(attn) is CrossAttention else []
 
 
 def _read(
@@ -198,7 +203,7 @@ def _read(
     prepared = (pattern.key_clouds, pattern.query_clouds) if isinstance(pattern, Pattern) else (None, None)
     batch, pos, padding = both("batch", given.batch), both("pos", given.pos), padding_pair(given.key_padding_mask)
     contexts: list[Context] = []
-    for side, points in enumerate(cast(Pair[Points], both("x", x))):  # type: ignore[arg-type]
+    for side, points in enumerate(cast(Pair[Points], both("x", x))):
         names = f"x[{side}]", f"batch[{side}]", "key_padding_mask"
         own = given._replace(batch=batch[side], pos=pos[side], key_padding_mask=padding[side])
         contexts.append(Context(points, own, channels[side], False, names=names, like=like, prepared=prepared[side]))

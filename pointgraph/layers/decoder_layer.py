@@ -7,6 +7,7 @@ from torch import Tensor
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Form, Input, Points
+from pointgraph.layers import fusion
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.detr_layer import DetrLayer, MultiheadAttention, with_pos
@@ -118,8 +119,9 @@ class TransformerDecoderLayer(DetrLayer):
         def cross_inputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return with_pos(x, query_pos), key, key if self.pos_in_value else sources.rows
 
-        if plan := self._plan(x):
-            return cross.result(*self._fused(plan, x, (own_inputs, own), (cross_inputs, cross)))
+        if plan := fusion.plan_for(self, x):
+            steps = (None if query_pos is None else own_inputs, own), (cross_inputs, cross)
+            return cross.result(*self._fused(plan, x, *steps))
         if self.norm_first:
             x = x + self.dropout1(self.self_attn(*own_inputs(self.norm1(x)), own)[0])
             attended, weights = self.multihead_attn(*cross_inputs(self.norm2(x)), cross)

@@ -109,33 +109,33 @@ class DetrLayer(nn.Module):
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.linear2(self.dropout(self.activation(self.linear1(x))))
 
-    def _plan(self, x: Tensor) -> fusion.Plan | None:
-        """The chains of each attention's output, and of the feed-forward."""
-        parts = []
+    def _fused_parts(self) -> list[fusion.Parts]:
+        """Each attention's input and output, then the feed-forward."""
+        parts, count = [], len(self._attentions)
+        norms = [getattr(self, f"norm{number}") if self.norm_first else None for number in range(1, count + 2)]
         for number, name in enumerate(self._attentions, 1):
             if type(attention := getattr(self, name)) is not MultiheadAttention:
-                return None
-            dropout = getattr(self, f"dropout{number}")
-            parts.append(fusion.Parts(attention.out_proj, None, dropout, skipped=(attention,)))
-        norm = getattr(self, f"norm{number + 1}") if self.norm_first else None
-        dropout = getattr(self, f"dropout{number + 1}")
-        mlp = fusion.Parts(self.linear1, norm, dropout, None, self.activation, self.dropout, self.linear2)
-        return fusion.plan_for(x, *parts, mlp)
+                return []
+            inputs = Linears(attention.in_proj_weight, attention.in_proj_bias)
+            parts.append(fusion.Parts(inputs, norms[number - 1], skipped=(attention,), pieces=3))
+            parts.append(fusion.Parts(attention.out_proj, None, getattr(self, f"dropout{number}")))
+        dropout, hidden = getattr(self, f"dropout{count + 1}"), (self.activation, self.dropout, self.linear2)
+        return [*parts, fusion.Parts(self.linear1, norms[-1], dropout, None, *hidden)]
 
     def _fused(
-        self, plan: fusion.Plan, x: Tensor, *steps: tuple[AttentionInputs, Context]
+        self, plan: fusion.Plan, x: Tensor, *steps: tuple[AttentionInputs | None, Context]
     ) -> tuple[Tensor, Weights | None]:
+        """The sub-blocks. In a step without `AttentionInputs`, query, key and value are all the sub-block's input."""
         for index, (inputs_of, context) in enumerate(steps):
-            attention, norm = getattr(self, self._attentions[index]), getattr(self, f"norm{index + 1}")
-            inputs, chains = [], []
-            for rows, weight, bias, pieces in attention.in_projections(*inputs_of(norm(x) if self.norm_first else x)):
-                inputs.append(rows)
-                chains.append(fusion.Chain(Linears(weight, bias), pieces))
-            own_plan = fusion.Plan(plan.modes, [*chains, plan.chains[index]])
-            x, weights = fusion.attention_branch(attention.attend, inputs, own_plan, context, x)
-            x = x if self.norm_first else norm(x)
-        x = fusion.mlp_branch(x, plan.chains[-1], plan.modes, None, x)
-        return x if self.norm_first else getattr(self, f"norm{len(steps) + 1}")(x), weights
+            attention, inputs, chains = getattr(self, self._attentions[index]), [x], plan.chains[2 * index :]
+            if inputs_of is not None:
+                normed = getattr(self, f"norm{index + 1}")(x) if self.norm_first else x
+                rows, weights, biases, pieces = zip(*attention.in_projections(*inputs_of(normed)), strict=True)
+                inputs, chains = [*rows], [*map(fusion.Chain, map(Linears, weights, biases), pieces), chains[1]]
+            x, found = fusion.attention_branch(attention.attend, inputs, fusion.Plan(plan.modes, chains), context, x)
+            x = x if self.norm_first else getattr(self, f"norm{index + 1}")(x)
+        x = fusion.mlp_branch(x, plan.chains[-1], plan.modes, None, x, None)
+        return x if self.norm_first else getattr(self, f"norm{len(steps) + 1}")(x), found
 
     def extra_repr(self) -> str:
         return f"norm_first={self.norm_first}, batch_first={self.batch_first}"

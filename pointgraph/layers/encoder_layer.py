@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from pointgraph.inputs.tokens import Input
+from pointgraph.layers import fusion
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.detr_layer import DetrLayer, with_pos
@@ -103,8 +104,8 @@ class TransformerEncoderLayer(DetrLayer):
             query = with_pos(x, pos)
             return query, query, x
 
-        if plan := self._plan(x):
-            return context.result(*self._fused(plan, x, (inputs_of, context)))
+        if plan := fusion.plan_for(self, x):
+            return context.result(*self._fused(plan, x, (None if pos is None else inputs_of, context)))
         if self.norm_first:
             attended, weights = self.self_attn(*inputs_of(self.norm1(x)), context)
             x = x + self.dropout1(attended)

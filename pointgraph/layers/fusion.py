@@ -1,7 +1,7 @@
 """The gate before a layer's fused branches, and those two branches: attention and the MLP.
 
 A layer's plain `forward` calls every module, and is the definition. Where nobody could tell, each run of a norm,
-linears and dropout is one operation instead. A plan holds for one call, so it is never stale, copied or shared.
+linears and dropout is one operation instead. A layer keeps its plan for as long as nothing in it changes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -19,8 +19,9 @@ from pointgraph.kernels.operands import Linears
 from pointgraph.layers.context import Context
 from pointgraph.layers.resolvers import Part
 from pointgraph.ops.attention.multihead import Weights
-from pointgraph.ops.projection import add_branch, project
+from pointgraph.ops.projection import Kept, add_branch, project
 from pointgraph.runtime.modes import Modes
+from pointgraph.runtime.snapshots import Snapshot
 
 _LINEARS = nn.Linear, pyg.Linear
 _MODULES: dict[object, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Identity: "identity"}
@@ -48,6 +49,7 @@ class Chain(NamedTuple):
 
     linears: Linears
     pieces: int
+    kept: Kept | None = None
     norm: Part | None = None
     scale: Part | None = None
 
@@ -57,15 +59,20 @@ class Plan(NamedTuple):
     chains: Sequence[Chain]
 
 
-def plan_for(x: Tensor, *parts: Parts) -> Plan | None:
-    """The gate: a chain for each of `parts`, unless someone expects one of their modules to be called."""
+def plan_for(layer: nn.Module, x: Tensor) -> Plan | None:
+    """The gate: a chain for each of the layer's `_fused_parts()`, unless someone expects a module to be called."""
     modes = kernels.read_modes(x)
-    modules: list[object] = []
-    for each in parts:
-        modules += each[:7] + each.skipped
-    if not modes.may_fuse or not are_stock(modules) or not all(chains := [*map(_read_chain, parts)]):
+    if not modes.may_fuse:
         return None
-    return Plan(modes, chains)  # type: ignore[arg-type]
+    kept = None if modes.is_watched else layer.__dict__.get("_kept_chains")
+    if kept is not None and kept.is_current(layer):
+        return kept.value and Plan(modes, kept.value)
+    chains = _read_chains(layer._fused_parts())  # type: ignore[operator]
+    if not modes.is_watched:
+        tensors = [each for chain in chains or () for each in chain.linears if isinstance(each, Tensor)]
+        is_lasting = all(type(each) is nn.Parameter and each.layout is torch.strided for each in tensors)
+        layer.__dict__["_kept_chains"] = Snapshot(layer, tensors, chains) if is_lasting else None
+    return Plan(modes, chains) if chains else None
 
 
 def attention_branch(
@@ -81,37 +88,32 @@ def attention_branch(
     for x, chain in zip(inputs, plan.chains, strict=False):
         side = context.sources if projected and context.sources else context
         x = x if chain.norm is None else side.norm(chain.norm, x)
-        projected += project(x, chain.linears, plan.modes, pieces=chain.pieces)
+        projected += project(x, chain.linears, plan.modes, None, None, chain.pieces, chain.kept)
     query, key, value = projected
     mixed, weights = attend(query, key, value, context, plan.modes)
     return mlp_branch(mixed, plan.chains[len(inputs)], plan.modes, None, residual, row_scale), weights
 
 
 def mlp_branch(
-    x: Tensor,
-    chain: Chain,
-    modes: Modes,
-    context: Context | None = None,
-    residual: Tensor | None = None,
-    row_scale: Tensor | None = None,
+    x: Tensor, chain: Chain, modes: Modes, context: Context | None, residual: Tensor | None, row_scale: Tensor | None
 ) -> Tensor:
     """`residual + row_scale * mlp(norm(x))`, where a single linear counts as an MLP too."""
     if chain.norm is not None:
         x = chain.norm(x) if context is None else context.norm(chain.norm, x)
-    linears = chain.linears
+    linears, kept = chain.linears, chain.kept
     if chain.pieces == 2 and linears.out_weight is not None:
         gate, up = project(x, Linears(*linears[:6]), modes, pieces=2)
         x = F.dropout(ACTIVATIONS[linears.activation][0](gate) * up, linears.hidden_dropout_p)
-        linears = Linears(linears.out_weight, linears.out_bias, dropout_p=linears.dropout_p)
+        linears, kept = Linears(linears.out_weight, linears.out_bias, dropout_p=linears.dropout_p), None
     if chain.scale is None:
-        return project(x, linears, modes, residual, row_scale)[0]
-    return add_branch(residual, chain.scale(project(x, linears, modes)[0]), row_scale)
+        return project(x, linears, modes, residual, row_scale, 1, kept)[0]
+    return add_branch(residual, chain.scale(project(x, linears, modes, kept=kept)[0]), row_scale)
 
 
 def call(module: Part, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """`residual + module(x)`, as one operation if that is a linear or an MLP, with or without a norm before it."""
-    if plan := plan_for(x, parts_of(module)):
-        return mlp_branch(x, plan.chains[0], plan.modes, None, residual)
+    if (modes := kernels.read_modes(x)).may_fuse and (chains := _read_chains([parts_of(module)])):
+        return mlp_branch(x, chains[0], modes, None, residual, None)
     return add_branch(residual, module(x), None)
 
 
@@ -151,11 +153,22 @@ def _have_own_forwards(*kinds: type[nn.Module]) -> bool:
     return True
 
 
+def _read_chains(parts: Sequence[Parts]) -> list[Chain] | None:
+    if not are_stock([module for each in parts for module in each[:7] + each.skipped]):
+        return None
+    chains = [chain for each in parts if (chain := _read_chain(each))]
+    return chains if parts and len(chains) == len(parts) else None
+
+
 def _read_chain(parts: Parts) -> Chain | None:
     """`None` if a kernel cannot stand in for one of the `parts`. Any norm will do, since it can be called."""
     linear, norm, dropout, scale, activation, hidden_dropout, out_linear, _, pieces = parts
     name = "identity" if out_linear is None else _activation_name(activation)
-    if name is None or type(linear) not in _LINEARS or (out_linear is not None and type(out_linear) not in _LINEARS):
+    if (
+        name is None
+        or type(linear) not in (*_LINEARS, Linears)
+        or (out_linear is not None and type(out_linear) not in _LINEARS)
+    ):
         return None
 
     rates = []
@@ -169,14 +182,8 @@ def _read_chain(parts: Parts) -> Chain | None:
     kind = type(norm)
     is_layer_norm = kind is nn.LayerNorm or (kind is pyg.LayerNorm and norm.mode == "node")  # type: ignore[union-attr]
     fused_norm = norm if is_layer_norm or kind is nn.RMSNorm else None
-    parameters: list[Tensor | None] = []
-    for module in linear, fused_norm, out_linear:
-        held = {} if module is None else module.__dict__["_parameters"]  # `Module.__getattr__` is ten times slower.
-        if module is None or ("weight" in held and "bias" in held):
-            parameters += held.get("weight"), held.get("bias")
-        else:
-            parameters += module.weight, getattr(module, "bias", None)  # type: ignore[attr-defined]
-    weight, bias, norm_weight, norm_bias, out_weight, out_bias = parameters
+    weight, norm_weight, out_weight = [getattr(each, "weight", None) for each in (linear, fused_norm, out_linear)]
+    bias, norm_bias, out_bias = [getattr(each, "bias", None) for each in (linear, fused_norm, out_linear)]
     assert weight is not None
 
     eps = None
@@ -188,7 +195,7 @@ def _read_chain(parts: Parts) -> Chain | None:
         eps = torch.finfo(torch.promote_types(weight.dtype, torch.float32)).eps if eps is None else float(eps)
     normed = weight, bias, norm_weight, norm_bias, eps, kind is not nn.RMSNorm
     linears = Linears(*normed, name, rates[0], out_weight, out_bias, rates[1])
-    return Chain(linears, pieces, norm if fused_norm is None else None, scale)
+    return Chain(linears, pieces, {}, norm if fused_norm is None else None, scale)
 
 
 def _activation_name(activation: object) -> str | None:

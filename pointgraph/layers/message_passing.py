@@ -39,9 +39,7 @@ def read_signature(conv: object) -> ConvSignature:
     if name not in required and getattr(conv, "edge_dim", 0) is None and not isinstance(conv, GINEConv):
         name = None  # GATConv and its kin accept the argument even when they were built without a use for it.
     if unknown := required - {"x", "edge_index", "pos", "batch", "args", "kwargs", name, next(iter(parameters))}:
-        raise ValueError(
-            f"`conv` needs {sorted(unknown)}, but a block has only x, edge_index, edge_attr, pos and batch"
-        )
+        raise ValueError(f"`conv` needs {sorted(unknown)}; a block has only x, edge_index, edge_attr, pos and batch")
     needs = name in required or isinstance(conv, GINEConv)
     return ConvSignature(name, needs, "pos" in parameters, "batch" in parameters)
 
@@ -113,6 +111,5 @@ def _narrowed(pos: Tensor, x: Tensor, tokens: Tokens) -> Tensor:
         return pos
     clouds, padding = tokens.clouds, tokens.padding
     real = pos.detach() if padding is None else pos.detach().masked_fill(padding[:, None], torch.inf)
-    return (
-        (pos - cloud_extremes(real, clouds, "amin").nan_to_num(posinf=0)).to(x.dtype) if len(pos) else pos.to(x.dtype)
-    )
+    corners = cloud_extremes(real, clouds, "amin").nan_to_num(posinf=0) if len(pos) else 0
+    return (pos - corners).to(x.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pointgraph.geometry.points import as_points
+from pointgraph.geometry.points import as_points, check_points
 from pointgraph.inputs.pairs import Pair
 from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Tokens
@@ -11,7 +11,6 @@ from pointgraph.layers.context import Context
 from pointgraph.layers.positions import DistanceEncoding, RelativeEncoding, RotaryEncoding, edge_ends, read_coordinates
 from pointgraph.ops.attention.multihead import EdgeTerms
 from pointgraph.ops.positions import Fade, fade
-from pointgraph.runtime.checks import check_finite
 from pointgraph.runtime.modes import Modes
 
 
@@ -52,7 +51,5 @@ def _coordinates(context: Context, user: str = "`pos_encoding`") -> Pair[Tensor]
 def _read_pos(tokens: Tokens, pos: Tensor | None, is_checked: bool, user: str) -> Tensor:
     if pos is None:
         raise ValueError(f"{user} needs coordinates: pass `pos`, or a Data object that has it")
-    pos = as_points("pos", tokens.coordinates(pos))
-    if not is_checked:
-        check_finite("pos", pos, may_wait=False)
-    return pos
+    pos = tokens.coordinates(pos)
+    return as_points("pos", pos) if is_checked else check_points("pos", pos, may_wait=False)

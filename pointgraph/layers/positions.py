@@ -247,10 +247,8 @@ def make_encoding(spec: str | Encoding | None, dim: int, size: int) -> Encoding 
     """The module that `pos_encoding` names, checked against the layer's width and head size."""
     spec = named_encoding(spec, dim) if isinstance(spec, str) else spec
     if spec is not None and not isinstance(spec, (RotaryEncoding, GraphEncoding)):
-        raise TypeError(
-            "`pos_encoding` must be a name, RotaryEncoding, RelativeEncoding, DistanceEncoding or EdgeEncoding, got "
-            + describe(spec)
-        )
+        kinds = "a name, RotaryEncoding, RelativeEncoding, DistanceEncoding or EdgeEncoding"
+        raise TypeError(f"`pos_encoding` must be {kinds}, got {describe(spec)}")
     if isinstance(spec, RotaryEncoding) and size % 2:
         raise ValueError(f"rotary positions turn pairs of channels, so the head size must be even, got {size}")
     if isinstance(spec, GraphEncoding) and spec.key_weight.shape[0] != dim:

@@ -149,10 +149,8 @@ class TransformerEncoder(Stack):
         if isinstance(encoder_layer, nn.TransformerEncoderLayer):
             encoder_layer = _from_torch(encoder_layer, TransformerEncoderLayer)
         if not isinstance(encoder_layer, (TransformerEncoderLayer, TransformerBlock)):
-            raise TypeError(
-                "`encoder_layer` must be a TransformerEncoderLayer, ours or torch's, or a TransformerBlock, got "
-                + describe(encoder_layer)
-            )
+            kinds = "a TransformerEncoderLayer, ours or torch's, or a TransformerBlock"
+            raise TypeError(f"`encoder_layer` must be {kinds}, got {describe(encoder_layer)}")
         self._of_blocks = isinstance(encoder_layer, TransformerBlock)
         dim = encoder_layer.dim if isinstance(encoder_layer, TransformerBlock) else encoder_layer.embed_dim
         super().__init__(encoder_layer, dim, num_layers, norm)

@@ -42,10 +42,8 @@ def _has_pygs_steps(kind: type) -> bool:
 def _read_nodes(x: Tensor, linear: pyg.Linear) -> Clouds:
     """One side of the graph. A linear that has not learned its width yet, or that is the user's own, takes any."""
     sized = type(linear) is pyg.Linear and linear.in_channels > 0
-    tokens = read_tokens(
-        check_float_tensor("x", x), linear.in_channels if sized else None, like=linear if sized else None
-    )
-    if tokens.dense_shape is not None:
+    channels, like = (linear.in_channels, linear) if sized else (None, None)
+    if (tokens := read_tokens(check_float_tensor("x", x), channels, like=like)).dense_shape is not None:
         raise ValueError(f"`x` must have shape (N, C), got {tuple(x.shape)}")
     return tokens.clouds
 
@@ -63,9 +61,8 @@ class FusedTransformerConv(pyg.TransformerConv):
         torch.Size([3, 32])
     """
 
-    @functools.wraps(
-        pyg.TransformerConv.forward, assigned=("__module__", "__qualname__")
-    )  # TorchScript reads that one.
+    # TorchScript reads the parent's `forward`.
+    @functools.wraps(pyg.TransformerConv.forward, assigned=("__module__", "__qualname__"))
     def forward(
         self,
         x: "PairTensor | Tensor",
@@ -98,19 +95,16 @@ class FusedTransformerConv(pyg.TransformerConv):
 
     def _needs_messages(self, edge_attr: Tensor | None) -> bool:
         adds_raw_features = edge_attr is not None and self.lin_edge is None
-        is_pygs = _has_pygs_steps(type(self)) and all(
-            _is_pygs(self.__dict__[step]) for step in _STEPS if step in self.__dict__
-        )
+        own_steps = [self.__dict__[step] for step in _STEPS if step in self.__dict__]
+        is_pygs = _has_pygs_steps(type(self)) and all(_is_pygs(step) for step in own_steps)
         is_observed = self.explain or any(len(getattr(self, hooks)) for hooks in _HOOKS)
         is_sum = type(self.aggr_module) is SumAggregation and fusion.are_stock([self.aggr_module])
         return adds_raw_features or is_observed or not is_pygs or not is_sum
 
     def _read_graph(self, edge_index: Tensor | Graph, sources: Clouds, targets: Clouds) -> Graph:
         if self.flow == "target_to_source":
-            edges = (
-                edge_index.edge_index if isinstance(edge_index, Graph) else read_edge_index("edge_index", edge_index)
-            )
-            edge_index = edges.flip(0)
+            edges = edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
+            edge_index = read_edge_index("edge_index", edges).flip(0)
         elif not isinstance(edge_index, Graph):
             edge_index = read_edge_index("edge_index", edge_index)
         graph = read_mask("edge_index", edge_index, targets, sources, self.heads)

@@ -15,7 +15,7 @@ from pointgraph.inputs import sharing
 from pointgraph.layers import TransformerBlock
 from pointgraph.layers.calls import is_user_code
 from pointgraph.layers.positions import Encoding, named_encoding
-from pointgraph.layers.resolvers import Options, Spec, inner_module, reset
+from pointgraph.layers.resolvers import Options, Spec, inner_module
 from pointgraph.layers.stacks import alternate_shifts
 from pointgraph.models.hierarchy import Level
 from pointgraph.patterns import Global, Neighborhood
@@ -85,10 +85,6 @@ class Stage(nn.Module):
         if unknown := sorted(options.keys() - BlockOptions.__annotations__.keys()):
             raise TypeError(f"got unexpected keywords {unknown}; blocks take {list(BlockOptions.__annotations__)}")
         self.checkpoint = checkpoint
-
-    def reset_parameters(self) -> None:
-        """Initialise the stage afresh."""
-        reset(*self.children())
 
     def call(self, module: nn.Module, x: Tensor, *arguments: object, **keywords: object) -> Tensor:
         """`module(x, ...)`. A checkpoint repeats it on copies of the buffers, so that statistics are updated once."""

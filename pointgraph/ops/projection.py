@@ -1,6 +1,8 @@
 """A linear and an MLP on `(N, C)` rows, each with the norm before it and the dropout and residual after it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -11,6 +13,11 @@ from pointgraph.kernels.elementwise import ACTIVATIONS, apply, draw_seeds, seede
 from pointgraph.kernels.operands import Linears, Projection, Results
 from pointgraph.kernels.operation import Operation
 from pointgraph.runtime.modes import Modes, autocast_dtype, needs_grad
+from pointgraph.runtime.operators import ORDINARY_TENSORS
+
+_form = attrgetter("__class__", "dtype", "device", "layout")
+Kept = dict[Hashable, ModuleType]
+"""The kernels chosen for one `Linears`, each bound to its parameters. It must not outlive a change to those."""
 
 
 def project(
@@ -20,14 +27,29 @@ def project(
     residual: Tensor | None = None,
     row_scale: Tensor | None = None,
     pieces: int = 1,
+    kept: Kept | None = None,
 ) -> Sequence[Tensor]:
     """`residual + row_scale * linears(x)`, its columns split into up to 3 `pieces`. Only one piece takes a residual."""
-    is_mlp, adds_input = linears.out_weight is not None, residual is x
+    kernel = form = None
+    if kept is not None and not modes.is_watched:
+        form = modes, _form(x), x.shape[1:], residual is x or (residual is not None and _form(residual))
+        kernel = kept.get(form)
     width = (linears.weight if linears.out_weight is None else linears.out_weight).shape[0]
+    rows_fit = residual is None or residual.shape == (x.shape[0], width)
+    is_plain_call = row_scale is None and not linears.dropout_p and not linears.hidden_dropout_p
+    if kernel and rows_fit and is_plain_call and not torch.is_grad_enabled():
+        return kernel.infer(x, residual)
+
+    is_mlp, adds_input = linears.out_weight is not None, residual is x
     trains = not is_mlp or needs_grad(x, *linears[:4], linears.out_weight, linears.out_bias)
     other = None if adds_input else residual
     operands = Projection(x, *linears, other, adds_input, row_scale, modes.autocast_dtype, width, pieces, trains)
-    kernel = modes.kernels.projection.choose(operands) if modes.kernels and _is_consistent(operands) else None
+    if not modes.kernels or not rows_fit or (row_scale is not None and not _is_column(row_scale, x.shape[0])):
+        kernel = None
+    elif kernel is None and _is_consistent(operands):
+        kernel = modes.kernels.projection.choose(operands)
+        if kept is not None and form and (bound := _bind(kernel, operands)):
+            kernel = kept[form] = bound
     if kernel and (linears.dropout_p or linears.hidden_dropout_p):
         rows, hidden = x.shape[0], linears.weight.shape[0]
         operands = operands._replace(
@@ -35,6 +57,16 @@ def project(
             hidden_seeds=draw_seeds((rows + hidden,), x) if linears.hidden_dropout_p else None,
         )
     return (_mlp if is_mlp else _linear)(operands, kernel, modes)[1:]  # type: ignore[return-value]
+
+
+def _is_column(row_scale: Tensor, rows: int) -> bool:
+    return row_scale.shape == (rows, 1) and row_scale.dtype is torch.float32
+
+
+def _bind(kernel: ModuleType | None, operands: Projection) -> ModuleType | None:
+    """`kernel` for these parameters and any number of rows, if it offers that. `infer` then skips autograd too."""
+    are_ordinary = all(each is None or type(each) in ORDINARY_TENSORS for each in (operands.x, operands.residual))
+    return kernel.bind(operands) if kernel and hasattr(kernel, "bind") and are_ordinary else None
 
 
 def add_branch(residual: Tensor | None, branch: Tensor, row_scale: Tensor | None) -> Tensor:
@@ -50,7 +82,7 @@ def _is_consistent(operands: Projection) -> bool:
         return False
     if out_weight is not None and out_weight.layout is not torch.strided:
         return False
-    (rows, inputs), hidden, width, device = x.shape, weight.shape[0], operands.width, x.device
+    inputs, hidden, width, device = x.shape[1], weight.shape[0], operands.width, x.device
     dtype = x.dtype if operands.cast is None else torch.float32
     for tensor, shape in (
         (weight, (hidden, inputs)),
@@ -64,11 +96,8 @@ def _is_consistent(operands: Projection) -> bool:
             return False
     if (residual := x if operands.adds_input else operands.residual) is not None:
         has_fitting_type = residual.dtype is dtype if operands.cast is None else residual.dtype is not torch.float64
-        if not has_fitting_type or residual.shape != (rows, width) or residual.device != device:
+        if not has_fitting_type or residual.device != device:
             return False
-    row_scale = operands.row_scale
-    if row_scale is not None and (row_scale.shape != (rows, 1) or row_scale.dtype is not torch.float32):
-        return False
     return inputs > 0 and hidden > 0 and width > 0 and width % operands.pieces == 0
 
 

@@ -1,7 +1,7 @@
 """What all prepared objects share: they move like tensors, and can be trained on wherever they were made."""
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import ParamSpec, Self, TypeVar
 
@@ -24,7 +24,7 @@ def outside_inference_mode(function: Callable[Arguments, Result]) -> Callable[Ar
     return call
 
 
-class Movable(ABC):
+class Movable:  # Not an `ABC`, whose `isinstance` is several times slower.
     """Indices that move with the methods of a tensor, and so with a `Data` object that holds them."""
 
     @outside_inference_mode

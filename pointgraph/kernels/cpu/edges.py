@@ -72,18 +72,16 @@ def prepare(
 ) -> tuple[Tensor, Adjacency] | None:
     """An int32 copy of `edge_index` and its grouping by target; `None` if an edge is out of range or joins clouds."""
     count, findings = edge_index.shape[1], np.zeros(2, np.bool_)
-    edges, ptr, edge_id = [
-        empty(shape, edge_index, torch.int32) for shape in ((2, count), (num_targets + 1,), (count,))
-    ]
+    edges, ptr, edge_id = np.empty((2, count), np.int32), np.empty(num_targets + 1, np.int32), np.empty(count, np.int32)
     _narrow.parallel(
         count, _EDGES_PER_TASK, edge_index, num_sources, source_batch, target_batch, edges, ptr, edge_id, findings
     )
     if findings[_BAD]:
         return None
-    if count and not findings[_UNSORTED]:
-        return edges, Adjacency(ptr, edges[0], edge_id)
-    _group(edges, 1, *(adjacency := Adjacency(ptr, empty((count,), edges), edge_id)))
-    return edges, adjacency
+    neighbor = edges[0]
+    if not count or findings[_UNSORTED]:
+        _group(edges, 1, ptr, neighbor := np.empty(count, np.int32), edge_id)
+    return torch.from_numpy(edges), Adjacency._make(map(torch.from_numpy, (ptr, neighbor, edge_id)))
 
 
 def group(edges: Tensor, side: int, num_nodes: int) -> Adjacency:

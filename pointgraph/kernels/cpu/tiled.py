@@ -5,6 +5,8 @@ vouch for their types and shapes.
 """
 
 import math
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from torch import Tensor
 from pointgraph.kernels.cpu import steps
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply, transpose
 from pointgraph.kernels.cpu.runtime import threads
-from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
+from pointgraph.kernels.cpu.runtime.jit import Code, Kernel, helper, routine
 from pointgraph.kernels.cpu.runtime.simd import full, load, pointer, prefetch, store, sum_runs
 from pointgraph.kernels.cpu.steps import TILE
 from pointgraph.kernels.memory import empty
@@ -31,7 +33,6 @@ _PARAMETERS = "weight", "bias", "out_weight", "out_bias", "norm_weight", "norm_b
 class _Plan(NamedTuple):
     """A `Projection`. An absent tensor has address 0, and an absent norm a negative epsilon."""
 
-    rows: int
     inputs: int
     hidden: int
     width: int
@@ -43,6 +44,7 @@ class _Plan(NamedTuple):
     dropout_p: float
     parameters: tuple[int, ...]
     """In the order of `_PARAMETERS`."""
+    rows: int
     x: int
     hidden_seeds: int
     seeds: int
@@ -261,37 +263,70 @@ def _collect(plan: _Plan, grads: tuple[int, ...], all_sums: ndarray, shapes: tup
             store(bias, channel, 0, sum_runs(load(sums, channel, sums.shape[1] - TILE, TILE), 1))
 
 
-def _plan(operands: Projection, others: Results, copies: list[Tensor], passes: int) -> tuple[_Plan, list[int], int]:
-    """The plan, the addresses of the tensors that follow its `kept` among `others`, and the rows in a task.
-
-    What does not lie in memory as it reads is copied. The caller keeps `copies` until its kernel is done.
-    """
-    x, weight, bias, norm_weight, norm_bias, eps, centres, activation, hidden_p, out_weight, out_bias, p = operands[:12]
-    parameters = weight, bias, out_weight, out_bias, norm_weight, norm_bias
+def _addresses(tensors: Iterable[Tensor | None], copies: list[Tensor]) -> list[int]:
+    """What does not lie in memory as it reads is copied. The caller keeps `copies` until its kernel is done."""
     addresses = []
-    for tensor in *parameters, x, operands.hidden_seeds, operands.seeds, operands.row_scale, *others:
+    for tensor in tensors:
         if tensor is None:
             addresses.append(0)
-            continue
-        if not (tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg()):
-            copies.append(tensor := tensor.clone().contiguous())
-        addresses.append(tensor.data_ptr())
+        elif tensor.is_contiguous() and (address := tensor.data_ptr()) and not tensor.is_neg():
+            addresses.append(address)
+        else:
+            copies.append(tensor.clone().contiguous())
+            addresses.append(copies[-1].data_ptr())
+    return addresses
 
-    (rows, inputs), hidden, width = x.shape, weight.shape[0], operands.width
-    sizes = rows, inputs, hidden, width, operands.pieces
+
+def _settings(operands: Projection, copies: list[Tensor]) -> tuple[tuple[object, ...], int]:
+    """The fields of the plan that do not depend on the input, and the multiply-adds for each row."""
+    _, weight, bias, norm_weight, norm_bias, eps, centres, activation, hidden_p, out_weight, out_bias, p = operands[:12]
+    (hidden, inputs), width = weight.shape, operands.width
     options = steps.ACTIVATIONS[activation], centres, -1.0 if eps is None else eps, float(hidden_p), float(p)
-    plan = _Plan(*sizes, *options, tuple(addresses[:6]), *addresses[6:11])
+    parameters = tuple(_addresses((weight, bias, out_weight, out_bias, norm_weight, norm_bias), copies))
+    work = hidden * (inputs + 12 + (0 if out_weight is None else width + 12))
+    return (inputs, hidden, width, operands.pieces, *options, parameters), work
 
-    work = passes * rows * hidden * (inputs + 12 + (0 if out_weight is None else width + 12))
-    most_tasks = rows + 1 if passes == 1 else min(rows // _ROWS_PER_SUM + 1, _MAX_SUMS)
-    tasks = threads.count_tasks(work, _LEAST_WORK, max(_USUAL_WORK, work // most_tasks))
-    return plan, addresses[11:], -(-rows // (tasks * TILE)) * TILE
+
+class _Forward:
+    """The forward for one set of parameters, on any number of rows."""
+
+    def __init__(self, operands: Projection) -> None:
+        self.copies: list[Tensor] = []
+        self.settings, self.work = _settings(operands, self.copies)
+        self.pieces, self.columns = operands.pieces, operands.width // operands.pieces
+        self.code: Code | None = None
+
+    def __call__(self, operands: Projection, results: Results) -> None:
+        residual = operands.x if operands.adds_input else operands.residual
+        self.launch(operands.x, residual, operands.hidden_seeds, operands.seeds, operands.row_scale, *results)
+
+    def infer(self, x: Tensor, residual: Tensor | None) -> list[Tensor]:
+        """The pieces of the result, for a call without dropout or gradients."""
+        shape, pieces = (x.shape[0], self.columns), []
+        for _ in range(self.pieces):
+            pieces.append(empty(shape, x))
+        self.launch(x, residual, None, None, None, None, *pieces)
+        return pieces
+
+    def launch(self, x: Tensor, residual: Tensor | None, *others: Tensor | None) -> None:
+        """`others` are the tensors that follow `x` in the plan, then the pieces to fill."""
+        copies: list[Tensor] = []
+        rows, (residual_at, *addresses) = x.shape[0], _addresses((residual, x, *others), copies)
+        arguments = _Plan._make((*self.settings, rows, *addresses[:5])), residual_at, (*addresses[5:], 0, 0)[:3]
+        tasks = threads.count_tasks(rows * self.work, _LEAST_WORK, _USUAL_WORK)
+        self.code = self.code or _forward.for_ranges(*arguments)
+        self.code.parallel(rows, -(-rows // (tasks * TILE)) * TILE, arguments)
 
 
 def forward(operands: Projection, results: Results) -> None:
-    copies: list[Tensor] = []
-    plan, (residual, *pieces), grain = _plan(operands, (results[0], operands.residual, *results[1:]), copies, passes=1)
-    _forward.parallel(plan.rows, grain, plan, plan.x if operands.adds_input else residual, (*pieces, 0, 0)[:3])
+    _Forward(operands)(operands, results)
+
+
+def bind(operands: Projection) -> SimpleNamespace | None:
+    """This file, with a forward that has read the parameters' addresses; or `None` if one has to be copied."""
+    bound = _Forward(operands)
+    functions = SimpleNamespace(allocate=allocate, forward=bound, infer=bound.infer, backward=backward)
+    return None if bound.copies else functions
 
 
 def backward(operands: Projection, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:
@@ -300,9 +335,14 @@ def backward(operands: Projection, saved: Results, grad_results: Results, wanted
         return {name: torch.zeros_like(getattr(operands, name)) for name in wanted}
     copies: list[Tensor] = []
     grads = {name: empty(getattr(operands, name).shape, operands.x) for name in {"x", *wanted}}
-    others = None, grads["x"], *map(grads.get, _PARAMETERS), *operands.grad_pieces(grad_results)
-    plan, (grad_x, *addresses), grain = _plan(operands, others, copies, passes=3)
-    targets, pieces = tuple(addresses[:6]), (*addresses[6:], 0, 0)[:3]
+    (settings, work), rows = _settings(operands, copies), operands.x.shape[0]
+    inputs_at = _addresses((operands.x, operands.hidden_seeds, operands.seeds, operands.row_scale, None), copies)
+    plan, grad_x = _Plan._make((*settings, rows, *inputs_at)), grads["x"].data_ptr()
+    targets = tuple(_addresses(map(grads.get, _PARAMETERS), copies))
+    pieces = (*_addresses(operands.grad_pieces(grad_results), copies), 0, 0)[:3]
+    most_tasks = min(rows // _ROWS_PER_SUM + 1, _MAX_SUMS)
+    tasks = threads.count_tasks(3 * rows * work, _LEAST_WORK, max(_USUAL_WORK, 3 * rows * work // most_tasks))
+    grain = -(-rows // (tasks * TILE)) * TILE
 
     inputs, hidden, width = [-(-size // TILE) * TILE for size in (plan.inputs, plan.hidden, plan.width)]
     shapes = (hidden, inputs + TILE), (width if plan.parameters[2] else 0, hidden + TILE), (inputs, 2 * TILE)

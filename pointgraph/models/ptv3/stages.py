@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pointgraph.geometry.taps import Taps
-from pointgraph.layers import Attention, RotaryEncoding, TransformerBlock, VoxelConv, fusion
+from pointgraph.layers import RotaryEncoding, TransformerBlock, VoxelConv, fusion
 from pointgraph.layers.context import Arguments, Context
 from pointgraph.layers.norms import apply_norm
 from pointgraph.models.hierarchy import Level
@@ -80,8 +80,8 @@ class BranchBlock(TransformerBlock):
     """A block that also returns what its MLP added, which version 1.5.1 convolves in place of the sum."""
 
     def forward(self, x: Tensor, mask: Pattern, *, pos: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        attn, context = self.attn, Context(x, Arguments(mask, pos=pos), self.dim, False)
-        if type(attn) is Attention and (plan := self._plan(x, attn, fusion.Parts(attn.qkv, self.norm1, pieces=3))):
+        context = Context(x, Arguments(mask, pos=pos), self.dim, False)
+        if plan := fusion.plan_for(self, x):
             x, _ = self._fused_attention(plan, x, context)
             branch = self._fused_mlp(plan, x, context, residual=None)
         else:
@@ -122,12 +122,9 @@ class SerializedStage(Stage):
                 keywords = block_keywords(plan.channels, plan.head_size, plan.voxel_size, options)
                 if plan.rope_base is not None:
                     keywords.setdefault("pos_encoding", plan.encoding(plan.rope_base))
-                kind = BranchBlock if self._hands_on_branch(index) else TransformerBlock
+                kind = BranchBlock if plan.variant.convolves_branch and index < plan.depth - 1 else TransformerBlock
                 self.blocks.append(kind(**keywords | {"drop_path": drop_path}))  # type: ignore[arg-type]
         self.skip = skip
-
-    def _hands_on_branch(self, index: int) -> bool:
-        return self.plan.variant.convolves_branch and index < self.plan.depth - 1
 
     def forward(
         self, x: Tensor, level: Level, patterns: Sequence[Pattern], coarse: tuple[Tensor, Level] | None = None
@@ -153,5 +150,5 @@ class SerializedStage(Stage):
                 x = self.norms[index](x)
             if self.plan.attends:
                 out = self.call(self.blocks[index], x, patterns[index % len(patterns)], pos=pos)
-                x, source = out if self._hands_on_branch(index) else (out, None)
+                x, source = out if isinstance(out, tuple) else (out, None)
         return x

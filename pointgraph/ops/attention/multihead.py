@@ -102,7 +102,7 @@ def multi_head_attention(
         faded = fade.bias.expand(-1, heads)
         request = request._replace(bias=faded if request.bias is None else request.bias + faded)
     out, edge_out, weights = attend(request, modes)
-    out = out.flatten(1)
+    out = out.reshape(count, heads * size)
     if edges is not None and edge_out is not None:
         sums, to_values = edge_out.flatten(1), _by_head(edges.value_weight, heads)
         out = out.addmm(sums, to_values.t()) if is_small else project(sums, Linears(to_values), modes, out)[0]

@@ -18,8 +18,8 @@ ACTIVATIONS = [nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.ReLU()]
 def reaches_the_kernel(device, monkeypatch):
     if device.type != "cpu":
         pytest.skip("about a CPU kernel")
-    calls, forward = [], tiled.forward
-    monkeypatch.setattr(tiled, "forward", lambda *given: calls.append(1) or forward(*given))
+    calls, forward = [], tiled._Forward.launch
+    monkeypatch.setattr(tiled._Forward, "launch", lambda *given: calls.append(1) or forward(*given))
     yield
     assert calls
 

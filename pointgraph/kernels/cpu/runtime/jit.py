@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -33,7 +33,6 @@ _BUILD = hashlib.sha1(
 DTYPES = torch.float32, torch.float64, torch.bfloat16
 """The floating-point types that kernels read. Numba has no float16."""
 
-_PLAIN_TYPES = frozenset([int, float, bool, tuple, type(None)])
 _array_kind = operator.attrgetter("dtype", "ndim", "flags.c_contiguous")
 """What decides an array's Numba type, and is far quicker to find."""
 _TASKS_BETWEEN_SIGNALS = 64  # For each thread. Ctrl-C is noticed only in Python.
@@ -134,13 +133,24 @@ def _compile(original: Any, signature: tuple[Any, ...]) -> Any:
     return dispatcher
 
 
-class _Code:
+class Code:
     """A kernel, compiled for one signature."""
 
     def __init__(self, function: Any, signature: tuple[Any, ...]) -> None:
         self._dispatchers = [_compile(function, signature)]
         (self._compiled,) = self._dispatchers[0].overloads.values()
         self.run = self._compiled.entry_point
+
+    def parallel(self, size: int, grain: int, values: tuple[Any, ...]) -> None:
+        """As `Kernel.parallel`, with arrays in place of tensors. The caller vouches for their types."""
+        if size <= grain or (count := threads.available()) == 1:
+            for start in range(0, size, grain or 1):
+                self.run(start, min(start + grain, size), *values)
+            return
+        launch, address = self.launcher
+        step = _TASKS_BETWEEN_SIGNALS * count * grain
+        for start in range(0, size, step):
+            launch(threads.POOL, count, address, start, min(start + step, size), grain, values)
 
     @cached_property
     def launcher(self) -> tuple[Callable[..., None], int]:
@@ -151,6 +161,23 @@ class _Code:
         return dispatcher.overloads[signature].entry_point, address
 
 
+class _Places(NamedTuple):
+    """Where the arguments of each kind are, among those of given Python types."""
+
+    tensors: list[int]
+    arrays: list[int]
+    """The tensors too."""
+    constants: list[int]
+    named_tuples: list[int]
+
+    @classmethod
+    def of(cls, kinds: tuple[type, ...]) -> "_Places":
+        def find(*wanted: type) -> list[int]:
+            return [place for place, kind in enumerate(kinds) if kind is not tuple and issubclass(kind, wanted)]
+
+        return cls(find(torch.Tensor), find(torch.Tensor, np.ndarray), find(Const), find(tuple))
+
+
 class Kernel:
     """Decorator for a Numba entry point. It takes CPU tensors, arrays, numbers, `Const`s and `None`.
 
@@ -159,7 +186,8 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._codes: dict[tuple[Any, ...], _Code] = {}
+        self._codes: dict[tuple[Any, ...], Code] = {}
+        self._places: dict[tuple[type, ...], _Places] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         """Run on the calling thread."""
@@ -168,38 +196,25 @@ class Kernel:
 
     def parallel(self, size: int, grain: int, *arguments: Any) -> None:
         """Run `kernel(start, stop, *arguments)` over `range(size)`, `grain` items at a time, on all threads."""
-        if not size:
-            return
-        code, values = self._bind((0, 0, *arguments))
-        del values[:2]
-        if size <= grain or (count := threads.available()) == 1:
-            for start in range(0, size, grain):
-                code.run(start, min(start + grain, size), *values)
-            return
-        launch, address = code.launcher
-        step = _TASKS_BETWEEN_SIGNALS * count * grain
-        for start in range(0, size, step):
-            launch(threads.POOL, count, address, start, min(start + step, size), grain, tuple(values))
+        if size:
+            code, values = self._bind((0, 0, *arguments))
+            code.parallel(size, grain, tuple(values[2:]))
 
-    def _bind(self, arguments: tuple[Any, ...]) -> tuple[_Code, list[Any]]:
+    def for_ranges(self, *arguments: Any) -> Code:
+        """The machine code that `parallel` would run, for a caller whose arguments keep their types."""
+        return self._bind((0, 0, *arguments))[0]
+
+    def _bind(self, arguments: tuple[Any, ...]) -> tuple[Code, list[Any]]:
         """The machine code for these arguments, and the arguments as it takes them."""
-        values = [*arguments]
-        key: list[Any] = [*map(type, arguments)]
-        for index, kind in enumerate(key):
-            if kind in _PLAIN_TYPES:
-                continue
-            if kind is Const:
-                key[index] = values[index]
-            elif kind is np.ndarray:
-                key[index] = _array_kind(values[index])
-            elif issubclass(kind, torch.Tensor):
-                tensor = values[index]
-                values[index] = _as_bits(tensor) if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
-                key[index] = _array_kind(values[index])
-            elif issubclass(kind, tuple):
-                fields: list[Any] = [*map(type, values[index])]
-                if np.ndarray in fields:
-                    fields = [_array_kind(each) if type(each) is np.ndarray else type(each) for each in values[index]]
-                key[index] = kind, *fields
+        values, kinds = [*arguments], tuple(map(type, arguments))
+        places = self._places.get(kinds) or self._places.setdefault(kinds, _Places.of(kinds))
+        for place in places.tensors:
+            tensor = values[place]
+            values[place] = _as_bits(tensor) if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
+        at = values.__getitem__
+        key = [kinds, *map(_array_kind, map(at, places.arrays)), *map(at, places.constants)]
+        for place in places.named_tuples:
+            for field in values[place]:
+                key.append(_array_kind(field) if type(field) is np.ndarray else type(field))
         code = self._codes.get(signature := tuple(key))
-        return code or self._codes.setdefault(signature, _Code(self._function, tuple(map(_numba_type, values)))), values
+        return code or self._codes.setdefault(signature, Code(self._function, tuple(map(_numba_type, values)))), values
