@@ -12,6 +12,7 @@ kernel beforehand walks the others, and the row adds up their results in order.
 # mypy: disable-error-code="assignment, misc"
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -389,49 +390,74 @@ def _backward_by_edge(targets, count, inputs, upstream, grads, out, given_scale:
     write(out, edge * S.features, real, total, S.features)
 
 
-_TILINGS = {_forward: (8, 2), _backward_by_target: (4, 1), _backward_by_source: (1, 2)}
-"""Warps, and edges unrolled. With a second warp, Triton 3.6 puts barriers into the last one's loop."""
+class Tiling(NamedTuple):
+    warps: int
+    unroll: int
+    """Edges in one step."""
 
 
-def _shape(inputs: _Inputs, warps: int, unroll: int) -> _Shape:
-    (_, heads, size), itemsize = inputs.query.shape, inputs.query.element_size()
-    features = 0 if inputs.edge_attr is None else inputs.edge_attr.shape[1]
+TILINGS = {
+    "_forward": Tiling(8, 2),
+    "_backward_by_target": Tiling(4, 1),
+    "_backward_by_source": Tiling(1, 2),  # With a second warp, Triton 3.6 puts barriers into its loop.
+    "_backward_by_edge": Tiling(4, 1),
+}
+
+
+class _Layout(NamedTuple):
+    """What the inputs decide of a `_Shape`."""
+
+    dtype: torch.dtype
+    heads: int
+    size: int
+    features: int
+    strides: tuple[int, int, int]
+
+
+@lru_cache(maxsize=1024)
+def _plan(layout: _Layout, tiling: Tiling, piece: int, of_pieces: bool) -> tuple[_Shape, dict[str, int | None]]:
+    """A kernel's constants, and the compiler's options."""
+    dtype, heads, size, features, strides = layout
     side = block(max(size, features))  # Tiles of one shape are spread over the threads alike.
-    pairs, strides = (
-        max(warps * 32 * 16 // itemsize // side, 1),
-        (inputs.query.stride(0), inputs.key.stride(0), inputs.value.stride(0)),
-    )
-    width = 5 * side * max(4 // itemsize, 1)
-    return _Shape(heads, size, side, features, strides, TYPES[precise_dtype(inputs.query)], pairs, unroll, PIECE, width)
+    warp_bytes, pair_bytes = 32 * 16, side * dtype.itemsize
+    pairs = max(tiling.warps * warp_bytes // pair_bytes, 1)
+    warps = max(tiling.warps, min(pair_bytes // warp_bytes, 8))  # A huge head still gets a vector a thread.
+    if of_pieces:  # Only the warps that one pair fills, since most programs find nothing to do.
+        warps = max(warps // pairs, 1)
+        pairs = max(warps * warp_bytes // pair_bytes, 1)
+    precise, width = tl.float64 if dtype is torch.float64 else tl.float32, 5 * side * max(4 // dtype.itemsize, 1)
+    shape = _Shape(heads, size, side, features, strides, precise, pairs, tiling.unroll, piece, width)
+    return shape, {"num_warps": warps, "maxnreg": launch.register_limit(is_large=features > 0 or side >= 64)}
 
 
-def _walk(kernel: triton.JITFunction, operands: GraphAttention, inputs: _Inputs, *arguments: object) -> None:
+def _walk(
+    kernel: triton.JITFunction, operands: GraphAttention, inputs: _Inputs, layout: _Layout, *arguments: object
+) -> None:
     """Launch `kernel` on the hubs' pieces, and then on the rows."""
-    query, (warps, unroll), by_target = inputs.query, _TILINGS[kernel], kernel is not _backward_by_source
-    (ptr, neighbor, edge_id), most = (
-        (operands.by_target, operands.most_sources) if by_target else (operands.by_source, None)
-    )
-    rows, pieces = _Rows(ptr, neighbor, edge_id, None, None), -(-edge_id.shape[0] // PIECE)
-
-    def start(rows: _Rows, count: int, shape: _Shape, warps: int, of_pieces: bool) -> None:
-        programs = triton.cdiv(count * shape.heads, shape.pairs)
-        registers = launch.register_limit(is_large=shape.features > 0 or shape.block >= 64)
-        given = rows, count, inputs, *arguments, shape, of_pieces
-        launch.launch(kernel, programs, query, *given, num_warps=warps, maxnreg=registers)
-
-    shape = _shape(inputs, warps, unroll)
-    warps = max(warps, min(shape.block * query.element_size() // 512, 8))  # A huge head still gets a vector a thread.
+    query, tiling, by_target = inputs.query, TILINGS[kernel.__name__], kernel is not _backward_by_source
+    ptr, neighbor, edge_id = operands.by_target if by_target else operands.by_source
+    most, pieces = operands.most_sources if by_target else None, -(-edge_id.shape[0] // PIECE)
     if pieces > 1 and (most is None or most > PIECE):
-        dtype = torch.int16 if query.element_size() == 2 else query.dtype
+        shape, options = _plan(layout, tiling, PIECE, True)
+        dtype = torch.int16 if layout.dtype.itemsize == 2 else layout.dtype
         partials = query.new_empty(pieces * shape.heads * shape.partial_width, dtype=dtype)
         rows = _Rows(ptr, neighbor, edge_id, operands.edges[int(by_target)], partials)
-        few_warps = max(warps // shape.pairs, 1)  # Those that one pair fills: most programs find nothing to do.
-        start(rows, pieces, _shape(inputs, few_warps, unroll), few_warps, of_pieces=True)
-    start(rows, ptr.shape[0] - 1, shape, warps, of_pieces=False)
+        programs = -(-pieces * shape.heads // shape.pairs)
+        launch.launch(kernel, programs, query, rows, pieces, inputs, *arguments, shape, True, **options)
+    else:
+        rows = _Rows(ptr, neighbor, edge_id, None, None)
+    (shape, options), count = _plan(layout, tiling, PIECE, False), ptr.shape[0] - 1
+    programs = -(-count * shape.heads // shape.pairs)
+    launch.launch(kernel, programs, query, rows, count, inputs, *arguments, shape, False, **options)
 
 
-def _inputs(operands: GraphAttention, statistics: Tensor | None) -> _Inputs:
-    return _Inputs._make([*map(strided, operands[:3]), *map(packed, (*operands[3:7], statistics))])
+def _inputs(operands: GraphAttention, statistics: Tensor | None) -> tuple[_Inputs, _Layout]:
+    query, key, value = strided(operands.query), strided(operands.key), strided(operands.value)
+    rest = [None if tensor is None else packed(tensor) for tensor in (*operands[3:7], statistics)]
+    features = 0 if operands.edge_attr is None else operands.edge_attr.shape[1]
+    _, heads, size = query.shape
+    layout = _Layout(query.dtype, heads, size, features, (query.stride(0), key.stride(0), value.stride(0)))
+    return _Inputs(query, key, value, *rest), layout
 
 
 def allocate(operands: GraphAttention) -> Results:
@@ -442,14 +468,15 @@ def allocate(operands: GraphAttention) -> Results:
 
 def forward(operands: GraphAttention, results: Results) -> None:
     out, edge_out, weights, statistics = results
-    _walk(_forward, operands, _inputs(operands, statistics), (out, edge_out, weights), operands.scale)
+    _walk(_forward, operands, *_inputs(operands, statistics), (out, edge_out, weights), operands.scale)
     if weights is not None and statistics is not None:  # They are still logits.
         top, inverse = statistics.index_select(0, operands.edges[1]).unbind(2)
         weights.sub_(top).exp_().mul_(inverse)
 
 
 def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
-    inputs, (statistics,), num_edges = _inputs(operands, *saved), saved, operands.edges.shape[1]
+    (statistics,), num_edges = saved, operands.edges.shape[1]
+    inputs, layout = _inputs(operands, statistics)
     query, edge_query, edge_attr = inputs.query, inputs.edge_query, inputs.edge_attr
     grad_out, grad_edge_out, grad_weights = map(packed, grad_results[:3])
     if edge_query is not None and grad_edge_out is None:
@@ -457,18 +484,20 @@ def backward(operands: GraphAttention, saved: Sequence[Tensor], grad_results: Re
     grad_out = query.new_zeros(query.shape) if grad_out is None else grad_out
     upstream = _Upstream(grad_out, grad_edge_out, grad_weights, statistics.new_empty(*query.shape[:2], 4))
     grad_query, grad_key, grad_value = empty_side_by_side(query, inputs.key, inputs.value)
-    by_edge = [
-        statistics.new_empty(num_edges, query.shape[1]) if needed else None
-        for needed in ("bias" in wanted or "edge_attr" in wanted, "edge_attr" in wanted)
-    ]
     grads = _Grads(
-        grad_query, grad_key, grad_value, None if edge_query is None else torch.empty_like(edge_query), *by_edge
+        grad_query,
+        grad_key,
+        grad_value,
+        edge_query=None if edge_query is None else torch.empty_like(edge_query),
+        logits=statistics.new_empty(num_edges, layout.heads) if "bias" in wanted or "edge_attr" in wanted else None,
+        kept_weights=statistics.new_empty(num_edges, layout.heads) if "edge_attr" in wanted else None,
     )
-    _walk(_backward_by_target, operands, inputs, upstream, grads, operands.scale, grad_query.stride(0))
-    _walk(_backward_by_source, operands, inputs, upstream, grads, operands.scale, grad_key.stride(0))
+    _walk(_backward_by_target, operands, inputs, layout, upstream, grads, operands.scale, grad_query.stride(0))
+    _walk(_backward_by_source, operands, inputs, layout, upstream, grads, operands.scale, grad_key.stride(0))
     named = grads._asdict() | {"bias": grads.logits}
     if edge_attr is not None and "edge_attr" in wanted:
-        named["edge_attr"], shape = torch.empty_like(edge_attr), _shape(inputs, 4, 1)
+        named["edge_attr"] = torch.empty_like(edge_attr)
+        shape, options = _plan(layout, TILINGS["_backward_by_edge"], PIECE, False)
         arguments = operands.edges[1], num_edges, inputs, upstream, grads, named["edge_attr"], operands.scale, shape
-        launch.launch(_backward_by_edge, triton.cdiv(num_edges, shape.pairs), query, *arguments)
+        launch.launch(_backward_by_edge, -(-num_edges // shape.pairs), query, *arguments, **options)
     return named

@@ -32,4 +32,4 @@ def forward(operands: Offsets, results: Results) -> None:
     pos, edges, length_scale, _ = operands
     count, dims = edges.shape[1], pos.shape[1]
     arguments = packed(pos), edges, results[0], count, 1 / length_scale, dims, block(2 * dims + 2), _EDGES
-    launch.launch(_features, triton.cdiv(count, _EDGES), pos, *arguments)
+    launch.launch(_features, -(-count // _EDGES), pos, *arguments)

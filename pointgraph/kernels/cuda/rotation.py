@@ -13,6 +13,7 @@ from pointgraph.kernels.operands import Gradients, Results, Rotation
 DTYPES = tuple(TYPES)
 PLAIN_GRADIENTS = ("table",)
 allocate = Rotation.allocate
+_CELLS = 2048  # Of a program.
 
 
 class _Shape(NamedTuple):
@@ -39,16 +40,11 @@ def _rotate(x, table, out, count, direction, S: tl.constexpr):
 
 def forward(operands: Rotation, results: Results, direction: float = 1.0) -> None:
     x, table = strided(operands.x), operands.table
-    (count, heads, size), pairs = x.shape, max(2048 // block(x.shape[2]), 1)
-    arguments = (
-        x,
-        packed(table),
-        results[0],
-        count,
-        direction,
-        _Shape(heads, size, x.stride(0), table.shape[1], block(size), pairs),
-    )
-    launch.launch(_rotate, triton.cdiv(count * heads, pairs), x, *arguments, num_warps=8)
+    count, heads, size = x.shape
+    side = block(size)
+    shape = _Shape(heads, size, x.stride(0), table.shape[1], side, max(_CELLS // side, 1))
+    programs = -(-count * heads // shape.pairs)
+    launch.launch(_rotate, programs, x, x, packed(table), results[0], count, direction, shape, num_warps=8)
 
 
 def backward(operands: Rotation, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:

@@ -59,7 +59,7 @@ def forward(operands: Segments, results: list[Tensor]) -> None:
     side = min(block(width), _MAX_COLUMNS)
     segments = min(_CELLS // side, 32)
     arguments = packed(values), operands.ptr, operands.order, *results, count, values.shape[0], operands.reduce
-    programs = triton.cdiv(count, segments) * triton.cdiv(width, side)
+    programs = -(-count // segments) * -(-width // side)
     launch.launch(_reduce, programs, values, *arguments, width, side, segments, num_warps=1)
 
 

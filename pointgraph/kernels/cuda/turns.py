@@ -10,6 +10,7 @@ from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Results, Turns
 
 PLAIN_GRADIENTS = ("pos",)
+_CELLS = 512  # Of a program.
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -34,7 +35,7 @@ def allocate(operands: Turns) -> Results:
 
 def forward(operands: Turns, results: Results) -> None:
     (pos, rates, _), side = operands, block(operands.rates.shape[0])
-    (count, dims), rows = pos.shape, max(512 // side, 1)
+    (count, dims), rows = pos.shape, max(_CELLS // side, 1)
     launch.launch(
-        _turns, triton.cdiv(count, rows), pos, packed(pos), rates, results[0], count, dims, rates.shape[0], side, rows
+        _turns, -(-count // rows), pos, packed(pos), rates, results[0], count, dims, rates.shape[0], side, rows
     )
