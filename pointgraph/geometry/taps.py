@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -10,8 +11,11 @@ from torch import Tensor
 from pointgraph import kernels
 from pointgraph.geometry.points import cloud_extremes
 from pointgraph.inputs.clouds import MAX_CLOUDS, Clouds
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.memory import empty
 from pointgraph.runtime.checks import MAX_INDEX, check_count, check_dense_size, describe
+from pointgraph.runtime.devices import Movable, outside_inference_mode
+from pointgraph.runtime.modes import has_values, is_exporting
 from pointgraph.runtime.operators import index_operator
 
 _CELL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -25,7 +29,7 @@ def check_kernel_size(kernel_size: int) -> int:
     return size
 
 
-class Taps:
+class Taps(Movable):
     """Each voxel's neighbours under a kernel, found once for any number of `VoxelConv` layers.
 
     It has no weights, so it can be built in a `DataLoader` worker. Using it never waits for the device.
@@ -40,6 +44,10 @@ class Taps:
         Taps(voxels=3, kernel_size=3)
     """
 
+    _schedule: Sequence[Tensor] = ()
+    """The order and the tiles in which a GPU's kernel takes the rows."""
+
+    @outside_inference_mode
     def __init__(self, cells: Tensor, batch: Tensor | None = None, kernel_size: int = 3) -> None:
         if not isinstance(cells, Tensor) or cells.dtype not in _CELL_DTYPES or cells.layout != torch.strided:
             raise TypeError(
@@ -52,8 +60,10 @@ class Taps:
             )
         clouds = Clouds(batch, cells.shape[0], cells.device)
         self._kernel_size = check_kernel_size(kernel_size)
+        ids = None if clouds.is_single else clouds.batch
+        wants_schedule = _scheduler(cells) is not None and not is_exporting()
         # Kernels trust the table: never hand it out.
-        (self._table,) = find_taps(cells, None if clouds.is_single else clouds.batch, self._kernel_size)
+        self._table, *self._schedule = find_taps(cells, ids, self._kernel_size, wants_schedule)
         self._is_trusted = True
 
     @property
@@ -66,10 +76,13 @@ class Taps:
         """Number of voxels."""
         return self._table.shape[1]
 
-    def to(self, device: torch.device | str) -> "Taps":
-        """The same taps on another device."""
+    def _on_device(self, device: torch.device) -> "Taps":
+        if device == self._table.device and self._schedule:
+            return self
         moved = copy.copy(self)
         moved._table = self._table.to(device)
+        if self._is_trusted and has_values(moved._table) and (kernel := _scheduler(moved._table)):
+            moved._schedule = [*kernel.make_schedule(moved._table)]
         return moved
 
     def tensors(self) -> dict[str, Tensor]:
@@ -85,27 +98,56 @@ class Taps:
         taps._kernel_size, taps._table, taps._is_trusted = self._kernel_size, table.t(), False
         return taps
 
+    def __getstate__(self) -> dict[str, object]:
+        """A schedule suits only the kernel that made it, so none is saved."""
+        return vars(self) | {"_schedule": ()}
+
     def __repr__(self) -> str:
         return f"Taps(voxels={self.num_voxels}, kernel_size={self.kernel_size})"
 
 
-@index_operator(lambda cells, _, size: [cells.new_empty((size**3, cells.shape[0]), dtype=torch.int32)])
-def find_taps(cells: Tensor, batch: Tensor | None, size: int) -> list[Tensor]:
+def _scheduler(like: Tensor, even_if_disabled: bool = False) -> ModuleType | None:
+    """The convolution kernel for the device of `like`, if it takes its rows in an order of its own."""
+    kernel = kernels.find(kernels.convolution, like, even_if_disabled)
+    return kernel if hasattr(kernel, "make_schedule") else None
+
+
+def _fake_taps(cells: Tensor, batch: Tensor | None, size: int, wants_schedule: bool) -> list[Tensor]:
+    table = cells.new_empty((size**3, cells.shape[0]), dtype=torch.int32)
+    kernel = _scheduler(cells, even_if_disabled=True) if wants_schedule else None
+    return [table, *kernel.empty_schedule(table)] if kernel else [table]
+
+
+@index_operator(_fake_taps)
+def find_taps(cells: Tensor, batch: Tensor | None, size: int, wants_schedule: bool) -> list[Tensor]:
+    """The kernel map, and then the tensors of its schedule."""
+    table = _find_table(cells, batch, size)
+    kernel = _scheduler(cells, even_if_disabled=True) if wants_schedule else None
+    return [table, *kernel.make_schedule(table)] if kernel else [table]
+
+
+def _find_table(cells: Tensor, batch: Tensor | None, size: int) -> Tensor:
     """`(size ** 3, N)` int32: the row under each tap of each voxel, or -1. Among the taps, z varies fastest."""
     count = len(cells)
     if count >= MAX_INDEX:
         raise ValueError(f"`cells` holds {count:,} voxels, past the limit of {MAX_INDEX - 1:,}")
     fix = "use a smaller `kernel_size` or fewer voxels"
-    check_dense_size(f"{size**3:,} taps for each of {count:,} voxels", 4 * size**3 * count, cells.device, fix)
+    num_bytes = (8 if cells.is_cuda else 4) * size**3 * count  # A GPU keeps a sorted copy too.
+    check_dense_size(f"{size**3:,} taps for each of {count:,} voxels", num_bytes, cells.device, fix)
     table = empty((size**3, count), cells, torch.int32)
     if not count or cells.is_meta:
-        return [table]
+        return table
     keys, x_step, y_step = _number_cells(cells.long(), Clouds(batch, count, cells.device), size // 2)
     keys, order = keys.sort(stable=True)
     _refuse_repeats(keys, order, cells)
-    kernel = kernels.find(kernels.convolution, cells)
-    (kernel.fill_table if kernel else _fill_table)(table, keys, order, x_step, y_step, size)
-    return [table]
+    if kernel := kernels.find(kernels.convolution, cells):
+        try:
+            kernel.fill_table(table, keys, order, x_step, y_step, size)
+            return table
+        except KernelError as error:
+            error.warn()
+    _fill_table(table, keys, order, x_step, y_step, size)
+    return table
 
 
 def _number_cells(cells: Tensor, clouds: Clouds, reach: int) -> tuple[Tensor, int, int]:

@@ -95,6 +95,11 @@ class GroupAttention(NamedTuple):
     key_seeds: Tensor | None
     scale: float
     dropout_p: float
+    key_starts: Tensor | None = None
+    """`(B,)`, without a mask: where each group's keys start, if it may borrow the last ones of the group before.
+
+    A group that lends borrows none.
+    """
 
     def allocate(self) -> list[Tensor | None]:
         """The output, and `(N, 2 h)`: each softmax's largest logit and reciprocal sum."""
@@ -258,6 +263,8 @@ class Convolution(NamedTuple):
     """`(out, size ** 3, in)`."""
     bias: Tensor | None
     size: int
+    schedule: Sequence[Tensor] = ()
+    """What a kernel's `make_schedule` gave for `table`, if that has been called."""
 
     def allocate(self) -> list[Tensor | None]:
         """The output."""

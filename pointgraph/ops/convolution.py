@@ -14,7 +14,7 @@ from pointgraph.runtime.modes import autocast_dtype
 
 def _plain(operands: Convolution) -> Results:
     """A line of taps at a time. Multiplying before gathering leaves autograd no gathered copy of `x` to keep."""
-    x, table, weight, bias, size = operands
+    x, table, weight, bias, size, _ = operands
     outputs, dtype = weight.shape[0], precise_dtype(x)
     padded = pad(x, (0, 0, 1, 0))  # An empty tap reads this first row of zeros.
     places = (table.long() + 1).unflatten(0, (-1, size)) * size + torch.arange(size, device=x.device)[:, None]
@@ -43,7 +43,7 @@ def convolve(x: Tensor, taps: Taps, weight: Tensor, bias: Tensor | None = None) 
     for name, tensor in ("weight", weight), ("bias", bias):
         if tensor is not None and tensor.dtype != x.dtype:
             raise TypeError(f"`x` is {x.dtype} but `{name}` is {tensor.dtype}; convert one, or use autocast")
-    operands = Convolution(x, taps._table, weight.flatten(1, 3), bias, taps.kernel_size)
+    operands = Convolution(x, taps._table, weight.flatten(1, 3), bias, taps.kernel_size, taps._schedule)
     kernel = modes.kernels.convolution if modes.kernels and taps._is_trusted else None
     (out,) = _convolution(operands, kernel if kernel and kernel.serves(operands) else None, modes)
     assert out is not None

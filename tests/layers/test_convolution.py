@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch.export import Dim
+from torch_geometric.data import Data
 
 import pointgraph as pg
 from pointgraph.geometry.taps import Taps
@@ -50,11 +51,45 @@ def test_many_voxels_and_wide_layers():
 
 
 @pytest.mark.triton
-def test_partial_sums_and_tall_tiles_on_a_gpu(triton_kernels, monkeypatch):
-    monkeypatch.setattr("pointgraph.kernels.cuda.convolution._LEAST_SHARE", 40)
+@pytest.mark.parametrize(
+    "setting", [{"convolution._LEAST_SHARE": 40, "convolution._LEAST_DEPTH": 20}, {"kernel_map.TALL_FROM": 1}], ids=str
+)
+def test_partial_sums_and_tall_tiles_on_a_gpu(triton_kernels, setting, monkeypatch):
+    for name, value in setting.items():
+        monkeypatch.setattr(f"pointgraph.kernels.cuda.{name}", value)
     check(VoxelConv(3, 5), *occupied([100, 31]))
-    monkeypatch.setattr("pointgraph.kernels.cuda.convolution._PROGRAMS", 1)
-    check(VoxelConv(3, 5), *occupied([100, 31]))
+
+
+@pytest.mark.triton
+def test_a_gpu_skips_the_taps_that_a_tile_lacks(triton_kernels, device, monkeypatch):
+    """Shuffled lines along x and along y. Sorted, a tile has the 3 taps of one kind, and at the seam the 5 of both."""
+    if device.type == "cuda":
+        pytest.skip("only the interpreter's matmuls can be counted")
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    line, matmuls, multiply = torch.arange(128)[:, None], [], InterpreterBuilder.create_dot
+    cells = torch.cat([line * torch.tensor([1, 0, 0]), line * torch.tensor([0, 1, 0]) + 200])[torch.randperm(256)]
+    conv, x, taps = VoxelConv(4, 4), torch.randn(256, 4, requires_grad=True), Taps(cells)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *given: matmuls.append(1) or multiply(*given))
+    monkeypatch.delattr("pointgraph.kernels.cuda.convolution.make_schedule")  # `Taps` has sorted once.
+    out = conv(x, taps)
+    forward = len(matmuls)
+    gradients(out, [x, conv.weight])
+    assert 4 * 3 <= forward < 4 * 5 and len(matmuls) == 4 * forward  # The weight's gradient takes half a tile a step.
+
+
+@pytest.mark.triton
+def test_taps_from_a_device_that_does_not_sort_them(triton_kernels, device):
+    conv, (cells, batch), x = VoxelConv(4, 6), occupied([50, 30]), torch.randn(80, 4, requires_grad=True)
+    with pg.disable_kernels():
+        taps = Taps(cells, batch)
+    costs = []
+    for each in taps, taps.to(device):
+        with as_accelerator() as cost:
+            out = conv(x, each)
+        same_with_gradients(out, expected(conv, x, cells, batch), [x, conv.weight])
+        costs.append(cost)
+    assert costs[0].waits == [] and costs[1].launches == ["_convolve"]
 
 
 @pytest.mark.parametrize(
@@ -239,7 +274,8 @@ def test_onnx_runs_at_other_sizes():
     ("is_prepared", "backend"),
     [(False, "aot_eager"), (True, "aot_eager"), pytest.param(False, "inductor", marks=pytest.mark.slow)],
 )
-def test_one_compiled_graph_serves_every_size(is_prepared, backend):
+@pytest.mark.parametrize("path", ["kernel", pytest.param("triton", marks=pytest.mark.triton)], indirect=True)
+def test_one_compiled_graph_serves_every_size(is_prepared, backend, path):
     torch.compiler.reset()
     conv = VoxelConv(4, 6)
     compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend=backend)
@@ -257,3 +293,23 @@ def test_taps_pickle_and_move(device):
     conv, (cells, batch), x = VoxelConv(4, 6), occupied([20, 9]), torch.randn(29, 4)
     taps = pickle.loads(pickle.dumps(Taps(cells, batch).to("cpu"))).to(device)
     close(convolve(x, taps, conv.weight, conv.bias), expected(conv, x, cells, batch))
+
+
+def test_taps_keep_their_rows_under_a_dtype_and_move_inside_a_data():
+    taps = Taps(torch.cartesian_prod(*[torch.arange(8)] * 3))
+    for moved in taps.to(torch.bfloat16), Data(taps=taps).to(torch.bfloat16).taps:
+        table = moved.tensors()["table"]
+        assert table.dtype == torch.int32 and table.equal(taps.tensors()["table"])
+    assert Data(taps=taps).to("meta").taps.tensors()["table"].is_meta
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_taps_from_inference_mode_can_be_trained_on(path, is_compiled, device):
+    torch.compiler.reset()
+    conv, (cells, batch), x = VoxelConv(4, 6), occupied([20, 9]), torch.randn(29, 4, requires_grad=True)
+    with torch.inference_mode():
+        taps = Taps(cells.clone(), batch.clone()).to(device)
+    out = (torch.compile(conv, fullgraph=True, backend="aot_eager") if is_compiled else conv)(x, taps)
+    right, inputs = expected(conv, x, cells, batch), [x, *conv.parameters()]
+    for pair in zip(*[torch.autograd.grad(each.sin().sum(), inputs) for each in (out, right)], strict=True):
+        close(*pair)

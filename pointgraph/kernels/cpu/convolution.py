@@ -217,7 +217,7 @@ def _weight_gradient(x: Tensor, table: Tensor, grad_out: Tensor) -> Tensor:
 
 def backward(operands: Convolution, saved: Results, grad_results: list[Tensor], wanted: list[str]) -> Gradients:
     """The gradient of `x` is a convolution too, with the taps reversed and the weights transposed."""
-    x, table, weight, _, _ = operands
+    x, table, weight = operands[:3]
     grad_out, grads = _precise(grad_results[0]), {}
     if "x" in wanted:
         grads["x"] = empty(x.shape, x)

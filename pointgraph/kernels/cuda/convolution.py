@@ -1,4 +1,11 @@
-"""Submanifold convolution as a matrix product that gathers its rows. Nothing is scattered, so there are no atomics."""
+"""Submanifold convolution as a matmul that gathers its rows, and skips the taps that a tile of them lacks.
+
+Each result has one writer, so there are no atomics.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,113 +13,109 @@ import triton.language as tl
 from torch import Tensor
 
 from pointgraph.kernels.cuda import launch
+from pointgraph.kernels.cuda.kernel_map import Schedule, empty_schedule, fill_table, make_schedule, tile_rows
 from pointgraph.kernels.cuda.launch import block, has_tensor_cores, packed, product_precision
+from pointgraph.kernels.cuda.partial_sums import add_up
 from pointgraph.kernels.operands import Convolution, Gradients, Results
 
-_PLACES = 128  # Of a program that searches.
-_PROGRAMS = 512  # Enough to fill a large GPU.
-_LEAST_SHARE = 1024  # Voxels in one partial sum of the weight's gradient.
-_STAGES = 5  # The table is read ahead of the features that it names, so each of the two gets half.
+__all__ = ["allocate", "backward", "empty_schedule", "fill_table", "forward", "make_schedule", "serves"]
 allocate = Convolution.allocate
+_LEAST_DEPTH = 1024  # Taps x channels in one partial sum of the output.
+_LEAST_SHARE = 1024  # Voxels in one partial sum of the weight's gradient.
 
 
-@triton.jit(do_not_specialize=["count", "halvings", "x_step", "y_step"])
-def _match_lines(table, keys, order, count, halvings, x_step, y_step, SIZE: tl.constexpr, PLACES: tl.constexpr):
-    """The taps of one line along z have consecutive keys, so one binary search finds them all."""
-    program = tl.program_id(0).to(tl.int64)
-    line, own = program % (SIZE * SIZE), program // (SIZE * SIZE) * PLACES + tl.arange(0, PLACES)
-    shift = (line // SIZE - SIZE // 2) * x_step + (line % SIZE - SIZE // 2) * y_step - SIZE // 2
-    wanted, row = tl.load(keys + own, own < count, 0) + shift, tl.load(order + own, own < count, 0)
-    place = tl.zeros([PLACES], tl.int64)
-    for halving in range(halvings):
-        ahead = place + (1 << (halvings - 1 - halving))
-        is_below = (ahead <= count) & (tl.load(keys + ahead - 1, ahead <= count, 0) < wanted)
-        place = tl.where(is_below, ahead, place)
-    for step in tl.static_range(SIZE):
-        is_found = (place < count) & (tl.load(keys + place, place < count, 0) == wanted + step)
-        source = tl.load(order + place, is_found, -1).to(tl.int32)
-        tl.store(table + (line * SIZE + step) * count + row, source, own < count)
-        place += is_found.to(tl.int64)
+class Tiling(NamedTuple):
+    side: int
+    """The most channels of the result along one side of a tile."""
+    step: int
+    """The most terms that one step adds: channels in the output, and voxels in the weight's gradient."""
+    stages: int
+    """A list names a part of the table, which names the features. Each is read ahead, and gets a third of these."""
 
 
-def fill_table(table: Tensor, keys: Tensor, order: Tensor, x_step: int, y_step: int, size: int) -> None:
-    """See `find_taps`. `keys` are sorted and distinct, and `order` has their rows."""
-    count = len(keys)
-    arguments = table, keys, order, count, count.bit_length(), x_step, y_step, size, _PLACES
-    launch.launch(_match_lines, triton.cdiv(count, _PLACES) * size * size, keys, *arguments)
+TILINGS = {"_convolve": Tiling(128, 64, 7), "_sum_outer_products": Tiling(128, 64, 7)}
+"""For 16-bit numbers. float32's three matmuls leave room for half the side and half the step."""
 
 
-@triton.jit(do_not_specialize=["count"])
+class _Shape(NamedTuple):
+    taps: int
+    inputs: int
+    outputs: int
+    precision: str | None
+    rows: int
+    """Of a tile of the schedule."""
+    height: int
+    width: int
+    step: int
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
 def _convolve(
-    x,  # (count, DEPTH)
-    table,  # (TAPS, count)
-    weight,  # (WIDTH, TAPS, DEPTH), or (DEPTH, TAPS, WIDTH) if IS_BACKWARD
-    bias,  # (WIDTH,) or None
-    out,  # (count, WIDTH)
+    x,  # (count, inputs)
+    schedule,
+    weight,  # (outputs, taps, inputs), or (inputs, taps, outputs) if IS_BACKWARD
+    bias,  # (outputs,) or None
+    out,  # (splits, count, outputs)
     count,
-    TAPS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    splits,
     IS_BACKWARD: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
+    S: tl.constexpr,
 ):
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    steps: tl.constexpr = (DEPTH + STEP - 1) // STEP
-    program = tl.program_id(0).to(tl.int64)
-    row = program // across * ROWS + tl.arange(0, ROWS)
-    column = (program % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for part in range(TAPS * steps):
-        tap, channel = part // steps, part % steps * STEP + tl.arange(0, STEP)
-        source = tl.load(table + tap * count.to(tl.int64) + row, row < count, -1).to(tl.int64)[:, None]
-        features = tl.load(x + source * DEPTH + channel[None, :], (source >= 0) & (channel[None, :] < DEPTH), 0)
+    across: tl.constexpr = (S.outputs + S.width - 1) // S.width
+    steps: tl.constexpr = (S.inputs + S.step - 1) // S.step
+    program, count = tl.program_id(0), count.to(tl.int64)
+    tile, split = (program // across // splits).to(tl.int64), program // across % splits
+    place, column = tile * S.rows + tl.arange(0, S.rows), (program % across * S.width + tl.arange(0, S.width))[None, :]
+    listed = schedule.taps_of_tile + tile * (1 + S.taps)
+    parts, total = tl.load(listed) * steps, tl.full([S.rows, S.width], 0, tl.float32)
+    share = tl.cdiv(parts, splits)
+    for part in range(split * share, tl.minimum(split * share + share, parts)):
+        tap, channel = tl.load(listed + 1 + part // steps), part % steps * S.step + tl.arange(0, S.step)
+        source = tl.load(schedule.table + tap * count + place, place < count, -1).to(tl.int64)[:, None]
+        features = tl.load(x + source * S.inputs + channel[None, :], (source >= 0) & (channel[None, :] < S.inputs), 0)
         if IS_BACKWARD:
-            cells = (channel[:, None].to(tl.int64) * TAPS + (TAPS - 1 - tap)) * WIDTH + column
+            cells = (channel[:, None].to(tl.int64) * S.taps + (S.taps - 1 - tap)) * S.outputs + column
         else:
-            cells = (column * TAPS + tap) * DEPTH + channel[:, None]
-        factors = tl.load(weight + cells, (channel[:, None] < DEPTH) & (column < WIDTH), 0)
-        total = tl.dot(features, factors, total, input_precision=PRECISION)
+            cells = (column.to(tl.int64) * S.taps + tap) * S.inputs + channel[:, None]
+        factors = tl.load(weight + cells, (channel[:, None] < S.inputs) & (column < S.outputs), 0)
+        total = tl.dot(features, factors, total, input_precision=S.precision)
     if bias is not None:
-        total += tl.load(bias + column, column < WIDTH, 0).to(tl.float32)
-    is_real = (row[:, None] < count) & (column < WIDTH)
-    tl.store(out + row[:, None] * WIDTH + column, total.to(out.dtype.element_ty), is_real)
+        total += tl.load(bias + column, (column < S.outputs) & (split == 0), 0).to(tl.float32)
+    row = split * count + tl.load(schedule.order + place, place < count, 0)
+    is_real = (place[:, None] < count) & (column < S.outputs)
+    tl.store(out + row[:, None] * S.outputs + column, total.to(out.dtype.element_ty), is_real)
 
 
-@triton.jit(do_not_specialize=["count", "share"])
+@triton.jit(do_not_specialize=["count", "stride", "share"])
 def _sum_outer_products(
-    x,  # (count, INPUTS)
-    table,  # (TAPS, count)
-    grad_out,  # (count, OUTPUTS)
-    sums,  # (splits, OUTPUTS, TAPS, INPUTS), each split being `share` voxels
+    x,  # (count, inputs)
+    schedule,
+    grad_out,  # (count, outputs)
+    sums,  # (splits, outputs, taps, inputs), each split being `share` of the tiles that have the tap
     count,
+    stride,  # Between the taps' lists of tiles.
     share,
-    TAPS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
+    S: tl.constexpr,
 ):
-    across: tl.constexpr = (INPUTS + WIDTH - 1) // WIDTH
-    down: tl.constexpr = (OUTPUTS + HEIGHT - 1) // HEIGHT
-    program = tl.program_id(0).to(tl.int64)
-    channel = (program % across * WIDTH + tl.arange(0, WIDTH))[None, :]
-    output = program // across % down * HEIGHT + tl.arange(0, HEIGHT)
-    tap, split = program // (across * down) % TAPS, program // (across * down * TAPS)
-    total = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    for first in range(0, share, STEP):
-        row = split * share + first + tl.arange(0, STEP)
-        source = tl.load(table + tap * count + row, row < count, -1).to(tl.int64)[:, None]
-        features = tl.load(x + source * INPUTS + channel, (source >= 0) & (channel < INPUTS), 0)
-        cells = row[:, None] * OUTPUTS + output[None, :]
-        upstream = tl.load(grad_out + cells, (source >= 0) & (output[None, :] < OUTPUTS), 0)
-        total = tl.dot(tl.trans(upstream), features, total, input_precision=PRECISION)
-    own = ((split * OUTPUTS + output[:, None]) * TAPS + tap) * INPUTS + channel
-    tl.store(sums + own, total, (output[:, None] < OUTPUTS) & (channel < INPUTS))
+    across: tl.constexpr = (S.inputs + S.width - 1) // S.width
+    down: tl.constexpr = (S.outputs + S.height - 1) // S.height
+    steps: tl.constexpr = S.rows // S.step
+    program = tl.program_id(0)
+    channel = (program % across * S.width + tl.arange(0, S.width))[None, :]
+    output = program // across % down * S.height + tl.arange(0, S.height)
+    tap, split = (program // (across * down) % S.taps).to(tl.int64), program // (across * down * S.taps)
+    listed, total = schedule.tiles_of_tap + tap * stride, tl.full([S.height, S.width], 0, tl.float32)
+    for part in range(split * share * steps, tl.minimum(split * share + share, tl.load(listed)) * steps):
+        place = tl.load(listed + 1 + part // steps).to(tl.int64) * S.rows + part % steps * S.step + tl.arange(0, S.step)
+        source = tl.load(schedule.table + tap * count + place, place < count, -1).to(tl.int64)[:, None]
+        row = tl.load(schedule.order + place, place < count, 0).to(tl.int64)[:, None]
+        features = tl.load(x + source * S.inputs + channel, (source >= 0) & (channel < S.inputs), 0)
+        upstream = tl.load(
+            grad_out + row * S.outputs + output[None, :], (source >= 0) & (output[None, :] < S.outputs), 0
+        )
+        total = tl.dot(tl.trans(upstream), features, total, input_precision=S.precision)
+    own = ((split.to(tl.int64) * S.outputs + output[:, None]) * S.taps + tap) * S.inputs + channel
+    tl.store(sums + own, total.to(sums.dtype.element_ty), (output[:, None] < S.outputs) & (channel < S.inputs))
 
 
 def serves(operands: Convolution) -> bool:
@@ -121,79 +124,75 @@ def serves(operands: Convolution) -> bool:
 
 
 def _side(size: int, most: int, dtype: torch.dtype) -> int:
-    """Of a tile that covers `size`. float32's three products leave room for half as much."""
-    return min(block(size, 16), most // 2 if dtype is torch.float32 else most)
+    """Of a tile that covers `size`."""
+    return block(min(size, most // 2 if dtype is torch.float32 else most), 16)
 
 
-def _run(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, is_backward: bool) -> None:
-    (count, width), depth = out.shape, x.shape[1]
-    columns, step = _side(width, 128, x.dtype), _side(depth, 32 if depth % 64 == 32 else 64, x.dtype)
-    across = triton.cdiv(width, columns)
-    rows = 128 if count * across >= 128 * _PROGRAMS else 64
+@lru_cache(maxsize=1024)
+def _output_shape(dtype: torch.dtype, taps: int, inputs: int, outputs: int, rows: int, tiling: Tiling) -> _Shape:
+    step = _side(inputs, min(tiling.step, 32) if inputs % 64 == 32 else tiling.step, dtype)
+    width = _side(outputs, tiling.side, dtype)
+    return _Shape(taps, inputs, outputs, product_precision(dtype), rows, rows, width, step)
+
+
+def _run(x: Tensor, schedule: Schedule, weight: Tensor, bias: Tensor | None, out: Tensor, is_backward: bool) -> None:
+    (count, outputs), tiling = out.shape, TILINGS["_convolve"]
+    shape = _output_shape(x.dtype, weight.shape[1], x.shape[1], outputs, tile_rows(count), tiling)
+    programs = -(-count // shape.rows) * -(-outputs // shape.width)
+    splits = max(min(launch.PROGRAMS_TO_FILL // max(programs, 1), shape.taps * shape.inputs // _LEAST_DEPTH), 1)
+    target = out if splits == 1 else out.new_empty((splits, count, outputs), dtype=torch.float32)
+    arguments = x, schedule, packed(weight), packed(bias), target, count, splits, is_backward, shape
     launch.launch(
-        _convolve,
-        triton.cdiv(count, rows) * across,
-        x,
-        *map(packed, (x, table, weight, bias)),
-        out,
-        count,
-        TAPS=len(table),
-        DEPTH=depth,
-        WIDTH=width,
-        IS_BACKWARD=is_backward,
-        PRECISION=product_precision(x.dtype),
-        ROWS=rows,
-        COLUMNS=columns,
-        STEP=step,
-        num_warps=rows // 16,
-        num_stages=_STAGES,
-        maxnreg=launch.register_limit(is_large=True),
+        _convolve, programs * splits, x, *arguments, num_warps=shape.rows // 16, num_stages=tiling.stages, maxnreg=255
     )
+    if splits > 1:
+        add_up(target, out)
 
 
-def forward(operands: Convolution, results: list[Tensor]) -> None:
-    _run(operands.x, operands.table, operands.weight, operands.bias, results[0], is_backward=False)
+def _schedule(operands: Convolution) -> Schedule:
+    """Taps that were prepared where this kernel was not in use have none."""
+    return Schedule._make(map(Tensor.contiguous, operands.schedule or make_schedule(operands.table)))
 
 
-def _weight_gradient(x: Tensor, table: Tensor, grad_out: Tensor) -> Tensor:
-    (count, inputs), taps, outputs = x.shape, len(table), grad_out.shape[1]
-    height, width = _side(outputs, 128, x.dtype), _side(inputs, 128, x.dtype)
+def forward(operands: Convolution, results: Sequence[Tensor]) -> None:
+    _run(packed(operands.x), _schedule(operands), operands.weight, operands.bias, results[0], is_backward=False)
+
+
+@lru_cache(maxsize=1024)
+def _gradient_shape(dtype: torch.dtype, outputs: int, taps: int, inputs: int, rows: int, tiling: Tiling) -> _Shape:
     is_aligned = inputs % 8 == outputs % 8 == 0  # Else each element takes a load, and an address, of its own.
-    step = 64 if is_aligned and x.dtype is not torch.float32 else 32
-    tiles = taps * triton.cdiv(outputs, height) * triton.cdiv(inputs, width)
-    splits = max(min(triton.cdiv(_PROGRAMS, tiles), count // _LEAST_SHARE), 1)
-    sums = x.new_empty((splits, outputs, taps, inputs), dtype=torch.float32)
+    step = min(tiling.step if is_aligned and dtype is not torch.float32 else max(tiling.step // 2, 16), rows)
+    height, width = _side(outputs, tiling.side, dtype), _side(inputs, tiling.side, dtype)
+    return _Shape(taps, inputs, outputs, product_precision(dtype), rows, height, width, step)
+
+
+def _weight_gradient(x: Tensor, schedule: Schedule, grad_out: Tensor, weight: Tensor) -> Tensor:
+    count, tiling, grad = x.shape[0], TILINGS["_sum_outer_products"], weight.new_empty(weight.shape)
+    shape = _gradient_shape(x.dtype, *weight.shape, tile_rows(count), tiling)
+    programs = shape.taps * -(-shape.outputs // shape.height) * -(-shape.inputs // shape.width)
+    # Twice as many as fill the GPU: most taps are in under half of the tiles, so their later splits have no work.
+    splits = max(min(-(-2 * launch.PROGRAMS_TO_FILL // programs), count // _LEAST_SHARE), 1)
+    sums = grad if splits == 1 else grad.new_empty((splits, *grad.shape), dtype=torch.float32)
+    share = -(-count // (splits * shape.rows))
+    arguments = x, schedule, grad_out, sums, count, schedule.tiles_of_tap.stride(0), share, shape
+    warps = 8 if shape.height * shape.width > 64 * 128 else 4
     launch.launch(
-        _sum_outer_products,
-        splits * tiles,
-        x,
-        *map(packed, (x, table, grad_out)),
-        sums,
-        count,
-        triton.cdiv(count, splits * step) * step,
-        TAPS=taps,
-        INPUTS=inputs,
-        OUTPUTS=outputs,
-        PRECISION=product_precision(x.dtype),
-        HEIGHT=height,
-        WIDTH=width,
-        STEP=step,
-        num_warps=8 if height * width > 64 * 128 else 4,
-        num_stages=_STAGES,
-        maxnreg=launch.register_limit(is_large=True),
+        _sum_outer_products, splits * programs, x, *arguments, num_warps=warps, num_stages=tiling.stages, maxnreg=255
     )
-    return (sums[0] if splits == 1 else sums.sum(0)).to(x.dtype)
+    if splits > 1:
+        add_up(sums, grad)
+    return grad
 
 
-def backward(operands: Convolution, saved: Results, grad_results: list[Tensor], wanted: list[str]) -> Gradients:
+def backward(operands: Convolution, saved: Results, grad_results: Sequence[Tensor], wanted: list[str]) -> Gradients:
     """The gradient of `x` is a convolution too, with the taps reversed and the weights transposed."""
-    x, table, weight, _, _ = operands
+    x, weight, schedule = operands.x, operands.weight, _schedule(operands)
     grad_out, grads = grad_results[0].contiguous(), {}
     if "x" in wanted:
         grads["x"] = x.new_empty(x.shape)
-        _run(grad_out, table, weight, None, grads["x"], is_backward=True)
+        _run(grad_out, schedule, weight, None, grads["x"], is_backward=True)
     if "weight" in wanted:
-        grads["weight"] = _weight_gradient(x, table, grad_out)
+        grads["weight"] = _weight_gradient(packed(x), schedule, grad_out, weight)
     if "bias" in wanted:
         grads["bias"] = grad_out.sum(0)
     return grads
