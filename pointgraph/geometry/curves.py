@@ -10,6 +10,7 @@ from torch import Tensor
 from pointgraph import kernels
 from pointgraph.geometry.points import check_and_read, cloud_extremes, read_points, widest
 from pointgraph.inputs.clouds import Clouds, Layout
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.operands import Curve
 from pointgraph.runtime.operators import index_operator
 
@@ -68,7 +69,10 @@ def sort_along_curve(pos: Tensor, layout: Layout, order: str, exact: bool = True
         return torch.empty(0, dtype=torch.long, device=pos.device)
     curve = _curve(dims, order, pos.device)
     if kernel := kernels.find(kernels.curves, pos):
-        return kernel.sort(pos, layout, curve, exact)
+        try:
+            return kernel.sort(pos, layout, curve, exact)
+        except KernelError as error:
+            error.warn()
     clouds = Clouds.from_layout(layout, len(pos))
     low = cloud_extremes(pos, clouds, "amin")
     side = (cloud_extremes(pos, clouds, "amax") - low).amax(-1, keepdim=True)
@@ -95,7 +99,10 @@ def sort_cells(cells: Tensor, highest: Tensor, layout: Layout, order: str) -> Te
     else:
         cells = cells.flip(1)  # Here x is the highest bit of each digit.
     if kernel := kernels.find(kernels.curves, cells):
-        return kernel.sort_cells(cells, layout, curve)
+        try:
+            return kernel.sort_cells(cells, layout, curve)
+        except KernelError as error:
+            error.warn()
     return _walk(cells, Clouds.from_layout(layout, len(cells)), curve)
 
 

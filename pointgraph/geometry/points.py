@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pointgraph import kernels
 from pointgraph.inputs.clouds import Clouds
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.memory import in_memory
 from pointgraph.runtime.checks import MAX_INDEX, check_finite, describe
 
@@ -70,8 +71,11 @@ def check_and_measure(points: Mapping[str, Tensor], *scalars: Tensor) -> tuple[f
 def lowest_corners(pos: Tensor, clouds: Clouds) -> Tensor:
     """`cloud_extremes(pos, clouds, "amin")`, for an operator: on a GPU, a scatter's atomics would queue up."""
     if kernel := kernels.find(kernels.curves, pos):
-        corners = kernel.bounds(pos, clouds.layout)[:, : pos.shape[1]]
-        return corners if clouds.count == 1 else corners.index_select(0, clouds.batch)
+        try:
+            corners = kernel.bounds(pos, clouds.layout)[:, : pos.shape[1]]
+            return corners if clouds.count == 1 else corners.index_select(0, clouds.batch)
+        except KernelError as error:
+            error.warn()
     return cloud_extremes(pos, clouds, "amin")
 
 

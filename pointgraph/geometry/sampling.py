@@ -10,6 +10,7 @@ from pointgraph import kernels
 from pointgraph.geometry import cluster, plain
 from pointgraph.geometry.points import check_and_read, read_points, widest
 from pointgraph.inputs.clouds import Clouds, Layout
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.operands import Sampling
 from pointgraph.runtime.checks import INDEX_DTYPES, MAX_INDEX, check_count, describe
 from pointgraph.runtime.operators import index_operator, unknown_size
@@ -82,8 +83,12 @@ def farthest_points(
 
 def _builtin_sampling(request: Sampling) -> Tensor:
     points, layout, starts, counts, total, longest = request
-    if (kernel := kernels.find(kernels.sampling, points)) and (rows := kernel.farthest_points(request)) is not None:
-        return rows
+    if kernel := kernels.find(kernels.sampling, points):
+        try:
+            if (rows := kernel.farthest_points(request)) is not None:
+                return rows
+        except KernelError as error:
+            error.warn()
     if points.device.type == "cpu":
         return plain.farthest_points(request)
     # Each sample depends on the last, so a large cloud gains more from the CPU's tree than from an accelerator.

@@ -9,6 +9,7 @@ from pointgraph import kernels
 from pointgraph.geometry import cluster, plain
 from pointgraph.geometry.curves import sort_along_curve
 from pointgraph.geometry.points import check_and_read, widest
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.operands import Layout, Search
 from pointgraph.runtime.operators import index_operator, unknown_size
 
@@ -71,9 +72,12 @@ def _along_curves(request: Search) -> Search:
 
 def _builtin_search(request: Search) -> Tensor:
     points, queries = request.points, request.queries
-    kernel = kernels.find(kernels.neighbors, points)
-    if kernel and (edges := kernel.search(_along_curves(request) if kernel.NEEDS_CURVE_ORDER else request)) is not None:
-        return edges
+    if kernel := kernels.find(kernels.neighbors, points):
+        try:
+            if (edges := kernel.search(_along_curves(request) if kernel.NEEDS_CURVE_ORDER else request)) is not None:
+                return edges
+        except KernelError as error:
+            error.warn()
     # What a device has no kernel for goes to the CPU's, which is exact and takes linear memory.
     if points.device.type != "cpu":
         request.read(request.layout.ptr[0])

@@ -5,7 +5,8 @@ The dispatcher costs more than a small kernel does, so a call skips it unless so
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
@@ -16,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils.flop_counter import register_flop_formula
 
 from pointgraph import kernels
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.memory import in_memory
 from pointgraph.kernels.operands import Results
 from pointgraph.runtime.modes import Modes, is_watched
@@ -47,6 +49,7 @@ class Operation(Generic[Operands]):
         kernel_name: As `kernels.find` takes it.
         plain: The definition in torch. It is also the fallback, the second derivative and the export.
         flops: The arithmetic in the forward's products, for torch's counter.
+        lean_plain: Stands in for `plain` after a `KernelError`, if `plain` spends memory on its second derivative.
     """
 
     def __init__(
@@ -56,8 +59,12 @@ class Operation(Generic[Operands]):
         kernel_name: ModuleType,
         plain: Callable[[Operands], Results],
         flops: Callable[[Operands], int] | None = None,
+        lean_plain: Callable[[Operands], Results] | None = None,
     ) -> None:
         self.kind, self.kernel_name, self.plain = kind, kernel_name, plain
+        self._lean_plain = lean_plain or plain
+        self._failed: set[Hashable] = set()
+        """The kinds of call whose forward kernel has failed, and so has saved nothing for its backward."""
         hints = get_type_hints(kind)
         self.tensor_places = [place for place, hint in enumerate(hints.values()) if hint in (Tensor, Tensor | None)]
         self.residual_place = kind._fields.index("residual") if "residual" in hints else None
@@ -91,15 +98,23 @@ class Operation(Generic[Operands]):
                     is_direct = False
         if not is_direct:
             return _with_none(self._operator(*operands))
-        if not trains or not torch.is_grad_enabled():
-            kernel.forward(operands, results := kernel.allocate(operands))
-            return results
+        records, results = torch.is_grad_enabled(), kernel.allocate(operands)
         try:
             torch._C._set_grad_enabled(False)  # `no_grad` would cost as much as a small kernel.
-            kernel.forward(operands, results := kernel.allocate(operands))
+            kernel.forward(operands, results)
+        except KernelError as error:
+            self._fill_without_kernel(operands, results, error)
         finally:
-            torch._C._set_grad_enabled(True)
-        return _Node.apply(self, kernel, results, *operands)
+            torch._C._set_grad_enabled(records)
+        return _Node.apply(self, kernel, results, *operands) if trains and records else results
+
+    def _fill_without_kernel(self, operands: Operands, results: Results, error: KernelError) -> None:
+        error.warn()
+        self._failed.add(_kind_of_call(operands[0]))
+        with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
+            for result, values in zip(results, self._lean_plain(operands), strict=False):
+                if result is not None and values is not None:
+                    result.copy_(values)
 
     def gradients(self, ctx: AutogradContext, needed: Sequence[bool], grad_results: Results) -> list[Tensor | None]:
         """The gradient of each operand that is `needed`."""
@@ -123,7 +138,7 @@ class Operation(Generic[Operands]):
             # `Module.to` changes parameters in place, unnoticed by autograd.
             or ctx.forms != [*map(_form, saved[: len(ctx.places)])]
         ):
-            found = self._plain_gradients(operands, grad_results, wanted)
+            found = self._plain_gradients(self.plain, operands, grad_results, wanted)
         elif is_watched() or type(given[0]) in _STAND_INS:
             found = self._backward_operator(results, grad_results, wanted, *operands)
         else:
@@ -140,15 +155,25 @@ class Operation(Generic[Operands]):
     ) -> list[Tensor]:
         names = [*map(operands._fields.__getitem__, wanted)]
         upstream = [grad if grad is None else in_memory(grad) for grad in grad_results]
-        return [*map(kernel.backward(operands, results, upstream, names).__getitem__, names)]
+        if not self._failed or _kind_of_call(operands[0]) not in self._failed:
+            try:
+                return [*map(kernel.backward(operands, results, upstream, names).__getitem__, names)]
+            except KernelError as error:
+                error.warn()
+        with torch.no_grad(), _with_autograd():
+            grads = self._plain_gradients(self._lean_plain, operands, upstream, wanted)
+        pairs = zip(wanted, grads, strict=True)
+        return [torch.zeros_like(operands[place]) if grad is None else grad for place, grad in pairs]
 
-    def _plain_gradients(self, operands: Operands, grad_results: Results, wanted: list[int]) -> Results:
+    def _plain_gradients(
+        self, plain: Callable[[Operands], Results], operands: Operands, grad_results: Results, wanted: list[int]
+    ) -> Results:
         """Run the plain definition, and differentiate that."""
         fields, records = list(operands), torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(fields[0].device.type, enabled=False):
             for place in wanted:  # Fresh aliases keep apart the gradients of a tensor that was passed twice.
                 fields[place] = fields[place].view_as(fields[place]).requires_grad_()
-            results = self.plain(self.kind._make(fields))
+            results = plain(self.kind._make(fields))
         pairs = zip(results, grad_results, strict=False)
         used = [
             (out, grad.to(out.dtype))
@@ -168,7 +193,10 @@ class Operation(Generic[Operands]):
         operands, kernel = self.kind._make(fields), self._traced_kernel(fields)
         results = kernel.allocate(operands)
         if fills:
-            kernel.forward(operands, results)
+            try:
+                kernel.forward(operands, results)
+            except KernelError as error:
+                self._fill_without_kernel(operands, results, error)
         return on_their_own([fields[0].new_empty(_ABSENT) if result is None else result for result in results])
 
     def _operator_backward(
@@ -191,6 +219,18 @@ class Operation(Generic[Operands]):
 
 def _register(name: str, function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
     return torch.library.custom_op(name, function, mutates_args=(), schema=schema)
+
+
+def _kind_of_call(first: Tensor) -> Hashable:
+    """Enough to tell layers apart, and the same in forward and backward, which share nothing else as operators."""
+    return first.device, first.dtype, first.shape[1:]
+
+
+def _with_autograd() -> AbstractContextManager[object]:
+    """An operator's body runs below autograd, which the gradient of a plain definition needs."""
+    excluded, keys = torch._C._dispatch_tls_local_exclude_set(), torch._C.DispatchKey
+    excluded = excluded.remove(keys.AutogradFunctionality).remove(keys.ADInplaceOrView)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def _with_none(results: Results) -> Results:
