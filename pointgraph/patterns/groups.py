@@ -27,6 +27,8 @@ class Groups(Pattern):
 
     key_rows: Tensor | None = None
     """The row behind each of `keys`, if some rows are keys of two groups."""
+    key_starts: Tensor | None = None
+    """The same for kernels: the place among `queries` where each group's keys start. They end with its queries."""
 
     @outside_inference_mode
     def __init__(self, ids: Tensor, batch: Tensor | None = None) -> None:
@@ -63,6 +65,7 @@ class Groups(Pattern):
         groups = groups_between(queries, keys, mask, self.windows and self.windows.copy_to(queries.device))
         if self.key_rows is not None:
             groups.keys, groups.key_rows = self.keys.copy_to(queries.device), self.key_rows.to(device)
+            groups.key_starts = None if self.key_starts is None else self.key_starts.to(device)
         return groups
 
     def tensors(self) -> dict[str, Tensor]:
@@ -131,11 +134,16 @@ def patches_along(order: Tensor, clouds: Clouds, size: int) -> Groups:
     ptr, places = clouds.layout.ptr, torch.arange(order.shape[0], device=order.device)
     owners = clouds.batch[order]
     firsts = ((places - ptr[owners]) % size == 0).nonzero()[:, 0]
-    query_ptr = torch.cat([firsts, ptr[-1:]])
-    lengths = clouds.sizes[owners[firsts]].clamp(max=size)
-    key_ptr = torch.cat([ptr[:1], lengths.cumsum(0)])
-    patch = torch.repeat_interleave(lengths)
-    key_places = torch.arange(patch.shape[0], device=order.device) + (query_ptr - key_ptr)[patch + 1]
-    groups = groups_between(clouds, clouds, windows=Clouds.from_layout(Layout(query_ptr, order), order.shape[0]))
-    groups.keys, groups.key_rows = Clouds.from_layout(Layout(key_ptr, None), patch.shape[0]), order[key_places]
+    layout = Layout(torch.cat([firsts, ptr[-1:]]), order)
+    groups = groups_between(clouds, clouds, windows=Clouds.from_layout(layout, order.shape[0]))
+    groups.key_starts = layout.ptr[1:] - clouds.sizes[owners[firsts]].clamp(max=size)
+    groups.keys, groups.key_rows = list_keys(layout, groups.key_starts)
     return groups
+
+
+def list_keys(layout: Layout, key_starts: Tensor) -> tuple[Clouds, Tensor]:
+    """Each group's keys, borrowed ones too, as runs of their own; and the row behind each."""
+    lengths = layout.ptr[1:] - key_starts
+    key_ptr, group = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), torch.repeat_interleave(lengths)
+    places = torch.arange(group.shape[0], device=group.device) + (layout.ptr - key_ptr)[group + 1]
+    return Clouds.from_layout(Layout(key_ptr, None), group.shape[0]), layout.rows_at(places)

@@ -244,3 +244,19 @@ def test_the_forced_back_end_is_restored_after_an_error():
     with pytest.raises(ValueError, match="cannot serve"), pg.attention_backend("fused"):
         attention(*arguments)
     assert attention(*arguments)[:, 0, 0].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-2)])
+def test_borrowed_keys_are_not_copied(dtype, tolerance):
+    """On a line, runs along the curve are runs of rows. Each is enough work for a task of its own."""
+    count, size = 700, 256
+    patches, rows = pg.CurvePatches(size)(torch.arange(count)[:, None] * torch.tensor([0, 0, 1])), torch.arange(count)
+    pairs = [torch.cartesian_prod(rows[: own[-1] + 1][-size:], own) for own in rows.split(size)]
+    allowed, tensors = torch.zeros(count, count, dtype=torch.bool), heads(count, dtype=dtype)
+    allowed[torch.cat(pairs).flip(1).unbind(1)] = True
+    by_head = [tensor.double().transpose(0, 1) for tensor in tensors]
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, allowed).transpose(0, 1)
+    same_with_gradients(attention(*tensors, patches), expected, tensors, tolerance=tolerance)
+    key = tensors[1]
+    kept = saved_bytes(lambda: attention(key, key, key, patches))
+    assert kept <= 2 * key.nbytes + count * 2 * 2 * 4  # The input, the output and the statistics.

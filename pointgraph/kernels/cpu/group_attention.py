@@ -57,6 +57,7 @@ class _Inputs(NamedTuple):
     query_order: ndarray
     key_ptr: ndarray
     key_order: ndarray
+    key_starts: ndarray
     scale: float
     dropout_p: float
     kept_scale: float
@@ -122,33 +123,48 @@ def _dropout_factors(query_seeds: Lanes, key_seed: int, p: float, kept_scale: fl
 
 @Kernel
 def _plan(
-    query_ptr: ndarray, key_ptr: ndarray, heads: int, size: int, span: int, threads: int, items: ndarray, cuts: ndarray
+    query_ptr: ndarray,
+    key_ptr: ndarray,
+    key_starts: ndarray,
+    heads: int,
+    size: int,
+    span: int,
+    threads: int,
+    items: ndarray,
+    cuts: ndarray,
 ) -> int:
-    """List items (group, head, first query, last query) and cut them into tasks of similar cost."""
-    count = tasks = work = total = 0
-    for group in range(len(query_ptr) - 1):
-        total += (query_ptr[group + 1] - query_ptr[group] + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16)
+    """List items (group, head, first query, last query) and cut them into tasks of similar cost.
+
+    A group that borrows keys follows their owner in one task, since both add to the gradients of those keys.
+    """
+    groups, count, tasks, work, total = len(query_ptr) - 1, 0, 0, 0, 0
+    for group in range(groups):
+        total += (query_ptr[group + 1] - query_ptr[group] + LANES) * (key_ptr[group + 1] - key_starts[group] + 16)
     share = total * heads * size // threads
     enough = max(min(share, _USUAL_WORK), _LEAST_WORK, min(share // _USUAL_TASKS, _MOST_WORK))
-    for group in range(len(query_ptr) - 1):
+    for owner in range(groups):
+        if key_starts[owner] < key_ptr[owner]:
+            continue
+        lends = owner + 1 < groups and key_starts[owner + 1] < key_ptr[owner + 1]
         for head in range(heads):
-            for first in range(query_ptr[group], max(query_ptr[group + 1], query_ptr[group] + 1), span):
-                last = min(first + span, query_ptr[group + 1])
-                items[count, 0], items[count, 1], items[count, 2], items[count, 3] = group, head, first, last
-                count += 1
-                work += (last - first + LANES) * (key_ptr[group + 1] - key_ptr[group] + 16) * size
-                if work >= enough:
-                    tasks, work = tasks + 1, 0
-                    cuts[tasks] = count
+            for group in range(owner, owner + 1 + lends):
+                for first in range(query_ptr[group], max(query_ptr[group + 1], query_ptr[group] + 1), span):
+                    last = min(first + span, query_ptr[group + 1])
+                    items[count, 0], items[count, 1], items[count, 2], items[count, 3] = group, head, first, last
+                    count += 1
+                    work += (last - first + LANES) * (key_ptr[group + 1] - key_starts[group] + 16) * size
+                    if work >= enough and not (lends and last == query_ptr[owner + 1]):
+                        tasks, work = tasks + 1, 0
+                        cuts[tasks] = count
     cuts[0], cuts[tasks + 1] = 0, count
     return tasks + (work > 0)
 
 
 @helper
-def _most_keys(items: ndarray, first: int, last: int, key_ptr: ndarray) -> int:
+def _most_keys(items: ndarray, first: int, last: int, key_ptr: ndarray, key_starts: ndarray) -> int:
     most = 0
     for item in range(first, last):
-        most = max(most, key_ptr[items[item, 0] + 1] - key_ptr[items[item, 0]])
+        most = max(most, key_ptr[items[item, 0] + 1] - key_starts[items[item, 0]])
     return most
 
 
@@ -166,9 +182,9 @@ def _forward(
     size: Const,
     padded: Const,
 ) -> None:
-    items, cuts, query, key, value, bias, query_ptr, query_order, key_ptr, key_order = inputs[:10]
-    scale, dropout_p, kept_scale = inputs[10:]
-    most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
+    items, cuts, query, key, value, bias, query_ptr, query_order, key_ptr, key_order, key_starts = inputs[:11]
+    scale, dropout_p, kept_scale = inputs[11:]
+    most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr, key_starts)
     keys, values = aligned_empty(most, size, statistics.dtype), aligned_empty(most, size, statistics.dtype)
     rows, weights = _aligned_zeros(LANES, padded, statistics), aligned_empty(_KEY_BLOCK, LANES, statistics.dtype)
     tile, mixed = _aligned_zeros(padded, LANES, statistics), _aligned_zeros(padded, LANES, statistics)
@@ -177,7 +193,7 @@ def _forward(
     seed_tile = np.zeros((1, LANES), np.int32)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
-        first_key, num_keys = key_ptr[group], key_ptr[group + 1] - key_ptr[group]
+        first_key, num_keys = key_starts[group], key_ptr[group + 1] - key_starts[group]
         if item == cuts[task] or items[item, 2] == query_ptr[group]:  # Or else the last item had the same keys.
             _gather(key, key_order, first_key, num_keys, head * size, head_zeros, keys)
             _gather(value, key_order, first_key, num_keys, head * size, head_zeros, values)
@@ -247,9 +263,9 @@ def _backward(
     padded: Const,
     piece: Const,
 ) -> None:
-    items, cuts, query, key, value, bias, query_ptr, query_order, key_ptr, key_order = inputs[:10]
-    scale, dropout_p, kept_scale = inputs[10:]
-    most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr)
+    items, cuts, query, key, value, bias, query_ptr, query_order, key_ptr, key_order, key_starts = inputs[:11]
+    scale, dropout_p, kept_scale = inputs[11:]
+    most = _most_keys(items, cuts[task], cuts[task + 1], key_ptr, key_starts)
     keys, values = aligned_empty(most, size, statistics.dtype), aligned_empty(most, size, statistics.dtype)
     grad_keys, grad_values = _aligned_zeros(most, padded, statistics), _aligned_zeros(most, padded, statistics)
     queries, upstream = _aligned_zeros(LANES, padded, statistics), _aligned_zeros(LANES, padded, statistics)
@@ -262,7 +278,7 @@ def _backward(
     seed_tile = np.zeros((1, LANES), np.int32)
     for item in range(cuts[task], cuts[task + 1]):
         group, head = items[item, 0], items[item, 1]
-        column, first_key, num_keys = head * size, key_ptr[group], key_ptr[group + 1] - key_ptr[group]
+        column, first_key, num_keys = head * size, key_starts[group], key_ptr[group + 1] - key_starts[group]
         _gather(key, key_order, first_key, num_keys, column, head_zeros, keys)
         _gather(value, key_order, first_key, num_keys, column, head_zeros, values)
         for j in range(num_keys):
@@ -315,8 +331,12 @@ def _backward(
                 store(grad_query, _row(query_order, first + i), column, load(queries, i, 0, size) * scale)
         for j in range(num_keys):
             row = _row(key_order, first_key + j)
-            store(grad_key, row, column, load(grad_keys, j, 0, size) * scale)
-            store(grad_value, row, column, load(grad_values, j, 0, size))
+            key_total, value_total = load(grad_keys, j, 0, size) * scale, load(grad_values, j, 0, size)
+            if first_key + j < key_ptr[group]:  # Borrowed: the item before has written its own group's share.
+                key_total += load(grad_key, row, column, size)
+                value_total += load(grad_value, row, column, size)
+            store(grad_key, row, column, key_total)
+            store(grad_value, row, column, value_total)
 
 
 def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: object) -> None:
@@ -325,9 +345,10 @@ def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: obj
         operands.query_ptr.numpy(),
         operands.key_ptr.numpy(),
     )
+    key_starts = key_ptr if operands.key_starts is None else operands.key_starts.numpy()
     most = (len(query_ptr) + count // span) * heads
     items, cuts = np.empty((most, 4), np.int64), np.empty(most + 2, np.int64)
-    tasks = _plan(query_ptr, key_ptr, heads, size, span, torch.get_num_threads(), items, cuts)
+    tasks = _plan(query_ptr, key_ptr, key_starts, heads, size, span, torch.get_num_threads(), items, cuts)
     query_order = cuts[:0] if operands.query_order is None else operands.query_order.numpy()
     key_order = cuts[:0] if operands.key_order is None else operands.key_order.numpy()
     precise, key_bias, mask = precise_dtype(operands.query), operands.key_bias, operands.mask
@@ -349,6 +370,7 @@ def _launch(kernel: Kernel, span: int, operands: GroupAttention, *arguments: obj
         query_order,
         key_ptr,
         key_order,
+        key_starts,
         float(operands.scale),
         float(operands.dropout_p),
         dropout_scale(operands.dropout_p),

@@ -1,10 +1,12 @@
 """FlashAttention within groups of any size (clouds or windows), with nothing padded, sorted or copied.
 
-A program takes one head of a tile of a group's queries, and streams the group's keys past it; or, for their gradients,
-the other way round. It finds its group from the bounds alone, so a launch needs no count from the device.
+Small heads are limited by the instructions around each exponential, so the loops hold as few as they can. Backward
+makes one pass by query and one by key, and needs no atomics. Where one side has too few tiles to fill the GPU, several
+programs share the other side, and a second launch joins their results in order.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -13,265 +15,384 @@ import triton.language as tl
 from torch import Tensor
 
 from pointgraph.kernels.cuda import launch
+from pointgraph.kernels.cuda.group_tiles import (
+    Inputs,
+    Shape,
+    along,
+    dropped,
+    end_of_loop,
+    exponents,
+    first_key,
+    logits_of,
+    mask_cells,
+    own_tile,
+    read_head,
+    share_of,
+    tile_at,
+    write_head,
+)
 from pointgraph.kernels.cuda.launch import block, has_tensor_cores, packed, strided
-from pointgraph.kernels.cuda.tiles import INFINITY, dropout_factors, find_tile, read, row_sums, rows_at, write
+from pointgraph.kernels.cuda.partial_sums import add_up
+from pointgraph.kernels.cuda.tiles import own_rows, read, row_sums, write
 from pointgraph.kernels.memory import empty_side_by_side, in_memory
 from pointgraph.kernels.operands import Gradients, GroupAttention, Results
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32
 SAVED = 0, 1
 allocate = GroupAttention.allocate
-_TILINGS = {
-    2: {16: (64, 64, 4), 32: (64, 64, 4), 64: (64, 64, 4), 128: (32, 32, 4), 256: (16, 32, 4)},
-    4: {16: (64, 32, 4), 32: (64, 16, 4), 64: (32, 32, 4), 128: (16, 16, 8)},
-}
-"""Own rows, other rows and warps that fit the registers, by the bytes in a number and the channels in a tile."""
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+"""Where the largest logit starts. It is finite, so that a row of -inf gives zeros and not NaN."""
+_LEAST_SCALE = 2.0**-100  # Of bare logits: it must stay positive in float32.
+_LEAST_SHARE = 1024  # Rows that one split streams.
+_LONG_GROUP = 128  # Rows, on average.
+_JOINED_CELLS = 512  # Of a program that joins splits.
 
 
-class _Shape(NamedTuple):
-    heads: int
-    size: int
-    block: int
-    strides: tuple[int, int, int]
-    """Between the rows of the queries, the keys and the values."""
-    precision: str | None
+class Tiling(NamedTuple):
     own: int
     other: int
+    warps: int
+    stages: int
 
 
-class _Inputs(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    key_bias: Tensor | None
-    mask: Tensor | None
-    query_ptr: Tensor
-    query_order: Tensor | None
-    key_ptr: Tensor
-    key_order: Tensor | None
-    query_seeds: Tensor | None
-    key_seeds: Tensor | None
+TILINGS = {
+    (2, 16): Tiling(64, 64, 4, 3),
+    (2, 32): Tiling(64, 64, 4, 3),
+    (2, 64): Tiling(64, 64, 4, 3),
+    (2, 128): Tiling(32, 32, 4, 2),
+    (2, 256): Tiling(16, 32, 4, 2),
+    (4, 16): Tiling(64, 32, 4, 2),
+    (4, 32): Tiling(64, 16, 4, 2),
+    (4, 64): Tiling(32, 32, 4, 2),
+    (4, 128): Tiling(16, 16, 8, 2),
+}
+"""What fits the registers, by the bytes in a number and the channels in a tile."""
+LONG_TILINGS = {
+    ("_forward", 2, 16): Tiling(128, 64, 4, 3),
+    ("_backward_by_query", 2, 16): Tiling(128, 64, 4, 3),
+    ("_backward_by_key", 2, 16): Tiling(128, 64, 4, 3),
+    ("_forward", 2, 32): Tiling(128, 64, 4, 3),
+}
+"""For bare logits in long groups, without dropout. Larger tiles spread a step's own cost over more exponentials."""
+
+
+@triton.jit
+def _forward_step(state, own, inputs, first, start, stop, scale, p, S: tl.constexpr, IS_FULL: tl.constexpr):
+    top, total, mixed = state
+    group, head, queries, query = own
+    other = tile_at(inputs.key_order, first, start, stop, S.other, IS_FULL)
+    keys, key = along(other, 1), read_head(inputs.key, other, head, S.strides[1], S)
+    products = tl.dot(query, tl.trans(key), input_precision=S.precision)
+    logits = logits_of(products, inputs, group, head, queries, keys, scale, S, IS_FULL)
+    new_top = tl.maximum(top, tl.max(logits, 1)[:, None])
+    shrink, weights = tl.exp2(exponents(top, new_top, scale, S)), tl.exp2(exponents(logits, new_top, scale, S))
+    value = read_head(inputs.value, other, head, S.strides[2], S)
+    kept = dropped(weights, inputs, head, queries, keys, p, S).to(value.dtype)
+    return new_top, total * shrink + row_sums(weights), tl.dot(kept, value, mixed * shrink, input_precision=S.precision)
+
+
+@triton.jit
+def _write_columns(starts, real, columns):
+    """One at a time: for AMD's gfx11, a matmul's results cannot become a tile that is this narrow."""
+    for index in tl.static_range(len(columns)):
+        tl.store(starts + index, columns[index], real)
+
+
+@triton.jit
+def _finish(inputs, pair, real, state, S: tl.constexpr):
+    """Write the output and the statistics of a column of pairs, a pair being a row and a head."""
+    top, total, mixed = state
+    total = tl.where(total == 0, 1, total)
+    write(inputs.out, pair * S.size, real, mixed * (1 / total), S.size)
+    _write_columns(inputs.statistics + 2 * pair, real, (top, tl.log2(total)))
+
+
+@triton.jit(do_not_specialize=["groups", "count", "splits"])
+def _forward(inputs, groups, count, splits, scale, p, parts, S: tl.constexpr):
+    """With `splits`, it fills `(splits, N, h, size + 2)` `parts`: weighted values, the top logit and the sum."""
+    group, head, split, own_first, own_start, own_count = own_tile(inputs.query_ptr, groups, splits, S)
+    if own_start < own_count:
+        tile = tile_at(inputs.query_order, own_first, own_start, own_count, S.own, False)
+        own = group, head, along(tile, 0), read_head(inputs.query, tile, head, S.strides[0], S)
+        first = first_key(inputs, group)
+        start, stop = share_of(first, tl.load(inputs.key_ptr + group + 1), split, splits, S)
+        loop_end = end_of_loop(start, stop, S)
+        top, total = tl.full([S.own, 1], LOWEST, tl.float32), tl.full([S.own, 1], 0, tl.float32)
+        state = top, total, tl.full([S.own, S.block], 0, tl.float32)
+        for rank in range(start, loop_end, S.other):
+            state = _forward_step(state, own, inputs, first, rank, stop, scale, p, S, S.is_bare)
+        if S.is_bare and loop_end < stop:
+            state = _forward_step(state, own, inputs, first, loop_end, stop, scale, p, S, False)
+        pair, real = tile[0][:, None] * S.heads + head, tile[2][:, None]
+        if splits is None:
+            _finish(inputs, pair, real, state, S)
+        else:
+            cell = (split.to(tl.int64) * count * S.heads + pair) * (S.size + 2)
+            write(parts, cell, real, state[2], S.size)
+            _write_columns(parts + cell + S.size, real, (state[0], state[1]))
+
+
+@triton.jit(do_not_specialize=["pairs", "splits"])
+def _join_splits(inputs, pairs, splits, scale, parts, S: tl.constexpr):
+    pair = own_rows(S.own)
+    real = pair < pairs
+    top, total = tl.full([S.own, 1], LOWEST, tl.float32), tl.full([S.own, 1], 0, tl.float32)
+    mixed, cell = tl.full([S.own, S.block], 0, tl.float32), pair * (S.size + 2)
+    for _ in range(splits):
+        part_top = tl.load(parts + cell + S.size, real, 0)
+        new_top = tl.maximum(top, part_top)
+        ours, theirs = tl.exp2(exponents(top, new_top, scale, S)), tl.exp2(exponents(part_top, new_top, scale, S))
+        mixed = mixed * ours + read(parts, cell, real, S.size, S.block) * theirs
+        top, total = new_top, total * ours + tl.load(parts + cell + S.size + 1, real, 0) * theirs
+        cell += pairs.to(tl.int64) * (S.size + 2)
+    _finish(inputs, pair, real, (top, total, mixed), S)
+
+
+class _Upstream(NamedTuple):
     out: Tensor
-    statistics: Tensor
+    terms: Tensor
+    """`(h, N, 4)`, by place: each softmax's two statistics, then the weighted mean of its weights' gradients."""
 
 
 @triton.jit
-def _own(ptr, groups, S: tl.constexpr):
-    """This program's group and head, its tile's first place, and the group's end."""
-    group, start, end = find_tile(ptr, groups, tl.program_id(0) // S.heads, S.own)
-    return group, tl.program_id(0) % S.heads, start, end
+def _terms_of(upstream, count, head, first):
+    """Where a head's terms lie from place `first` on."""
+    return upstream.terms + 4 * (head * count.to(tl.int64) + first)
 
 
 @triton.jit
-def _side(ptr, order, group, start, end, COUNT: tl.constexpr):
-    """A tile's rows, their ranks within the group, and which of them exist."""
-    place = start + tl.arange(0, COUNT)
-    return rows_at(order, place, place < end), place - tl.load(ptr + group), place < end
+def _query_step(total, own, inputs, mask_grad, first, start, stop, scale, p, S: tl.constexpr, IS_FULL: tl.constexpr):
+    group, head, queries, query, grad_out, top, log_sum, mean = own
+    other = tile_at(inputs.key_order, first, start, stop, S.other, IS_FULL)
+    keys, key = along(other, 1), read_head(inputs.key, other, head, S.strides[1], S)
+    products = tl.dot(query, tl.trans(key), input_precision=S.precision)
+    logits = logits_of(products, inputs, group, head, queries, keys, scale, S, IS_FULL)
+    weights = tl.exp2(exponents(logits, top, scale, S) - log_sum)
+    value = read_head(inputs.value, other, head, S.strides[2], S)
+    grad = tl.dot(grad_out, tl.trans(value), input_precision=S.precision)
+    grad = weights * (dropped(grad, inputs, head, queries, keys, p, S) - mean)
+    if mask_grad is not None:
+        tl.store(mask_grad[0] + mask_cells(mask_grad[1], group, head, queries, keys), grad, queries[2] & keys[2])
+    return tl.dot(grad.to(key.dtype), key, total, input_precision=S.precision)
 
 
-@triton.jit
-def _along(side, AXIS: tl.constexpr):
-    """`side` as columns or as rows."""
-    return tl.expand_dims(side[0], 1 - AXIS), tl.expand_dims(side[1], 1 - AXIS), tl.expand_dims(side[2], 1 - AXIS)
-
-
-@triton.jit
-def _head(base, side, head, STRIDE: tl.constexpr, S: tl.constexpr):
-    return read(base, side[0][:, None] * STRIDE + head * S.size, side[2][:, None], S.size, S.block)
-
-
-@triton.jit
-def _write_head(base, side, head, values, STRIDE: tl.constexpr, S: tl.constexpr):
-    write(base, side[0][:, None] * STRIDE + head * S.size, side[2][:, None], values, S.size)
-
-
-@triton.jit
-def _cells(strides, group, head, queries, keys):
-    return group * strides[0] + head.to(tl.int64) * strides[1] + queries[1] * strides[2] + keys[1] * strides[3]
-
-
-@triton.jit
-def _logits(products, inputs, mask_strides, group, head, queries, keys, scale):
-    """`queries` and `keys` lie along the two axes of `products`, in either order."""
-    logits, is_open = products * scale, keys[2] & queries[2]
-    if inputs.mask is not None:
-        logits += tl.load(inputs.mask + _cells(mask_strides, group, head, queries, keys), is_open, 0).to(tl.float32)
-    if inputs.key_bias is not None:  # Padding stays shut whatever the mask holds.
-        bias = tl.load(inputs.key_bias + keys[0], keys[2], 0).to(tl.float32)
-        logits, is_open = logits + bias, is_open & (bias != -INFINITY)
-    return tl.where(is_open, logits, -INFINITY)
-
-
-@triton.jit
-def _dropped(values, inputs, head, queries, keys, p, S: tl.constexpr):
-    if inputs.query_seeds is not None:
-        query_seeds = tl.load(inputs.query_seeds + queries[0] * S.heads + head, queries[2], 0)
-        values *= dropout_factors(query_seeds, tl.load(inputs.key_seeds + keys[0] * S.heads + head, keys[2], 0), p)
-    return values
-
-
-@triton.jit
-def _weights(logits, inputs, head, queries, S: tl.constexpr):
-    statistics = inputs.statistics + 2 * (queries[0] * S.heads + head)
-    return tl.exp(logits - tl.load(statistics, queries[2], 0)) * tl.load(statistics + 1, queries[2], 0)
-
-
-@triton.jit(do_not_specialize=["groups"])
-def _forward(inputs, mask_strides, groups, scale, p, S: tl.constexpr):
-    group, head, start, end = _own(inputs.query_ptr, groups, S)
-    if start < end:
-        own = _side(inputs.query_ptr, inputs.query_order, group, start, end, S.own)
-        queries, query, key_end = (
-            _along(own, 0),
-            _head(inputs.query, own, head, S.strides[0], S),
-            tl.load(inputs.key_ptr + group + 1),
-        )
-        top, total = tl.full([S.own, 1], -INFINITY, tl.float32), tl.full([S.own, 1], 0, tl.float32)
-        mixed = tl.full([S.own, S.block], 0, tl.float32)
-        for place in range(tl.load(inputs.key_ptr + group), key_end, S.other):
-            other = _side(inputs.key_ptr, inputs.key_order, group, place, key_end, S.other)
-            keys, key = _along(other, 1), _head(inputs.key, other, head, S.strides[1], S)
-            products = tl.dot(query, tl.trans(key), input_precision=S.precision)
-            logits = _logits(products, inputs, mask_strides, group, head, queries, keys, scale)
-            new_top = tl.maximum(top, tl.max(logits, 1)[:, None])
-            shift = tl.where(new_top == -INFINITY, 0, new_top)  # A row of -inf gives zeros, and not NaN.
-            shrink, weights = tl.exp(top - shift), tl.exp(logits - shift)
-            top, total = new_top, total * shrink + row_sums(weights)
-            weights, value = (
-                _dropped(weights, inputs, head, queries, keys, p, S),
-                _head(inputs.value, other, head, S.strides[2], S),
-            )
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink, input_precision=S.precision)
-        inverse = tl.where(total == 0, 0, 1 / tl.where(total == 0, 1, total))
-        _write_head(inputs.out, own, head, mixed * inverse, S.heads * S.size, S)
-        statistics = tl.where(tl.arange(0, 2)[None, :] == 0, tl.where(top == -INFINITY, 0, top), inverse)
-        write(inputs.statistics, 2 * (queries[0] * S.heads + head), queries[2], statistics, 2)
-
-
-@triton.jit(do_not_specialize=["groups"])
+@triton.jit(do_not_specialize=["groups", "count", "splits"])
 def _backward_by_query(
-    inputs, mask_strides, groups, scale, p, tensors, grad_mask_strides, STRIDE: tl.constexpr, S: tl.constexpr
+    inputs, groups, count, splits, scale, p, upstream, grad_query, mask_grad, STRIDE: tl.constexpr, S: tl.constexpr
 ):
-    grad_out, means, grad_query, grad_mask = tensors
-    group, head, start, end = _own(inputs.query_ptr, groups, S)
-    if start < end:
-        own = _side(inputs.query_ptr, inputs.query_order, group, start, end, S.own)
-        queries, query, key_end = (
-            _along(own, 0),
-            _head(inputs.query, own, head, S.strides[0], S),
-            tl.load(inputs.key_ptr + group + 1),
-        )
-        upstream, total = _head(grad_out, own, head, S.heads * S.size, S), tl.full([S.own, S.block], 0, tl.float32)
-        mean = row_sums(upstream.to(tl.float32) * _head(inputs.out, own, head, S.heads * S.size, S).to(tl.float32))
-        tl.store(means + queries[0] * S.heads + head, mean, queries[2])
-        for place in range(tl.load(inputs.key_ptr + group), key_end, S.other):
-            other = _side(inputs.key_ptr, inputs.key_order, group, place, key_end, S.other)
-            keys, key = _along(other, 1), _head(inputs.key, other, head, S.strides[1], S)
-            products = tl.dot(query, tl.trans(key), input_precision=S.precision)
-            weights = _weights(
-                _logits(products, inputs, mask_strides, group, head, queries, keys, scale), inputs, head, queries, S
-            )
-            grad = tl.dot(
-                upstream, tl.trans(_head(inputs.value, other, head, S.strides[2], S)), input_precision=S.precision
-            )
-            grad = weights * (_dropped(grad, inputs, head, queries, keys, p, S) - mean)
-            if grad_mask is not None:
-                tl.store(grad_mask + _cells(grad_mask_strides, group, head, queries, keys), grad, queries[2] & keys[2])
-            total = tl.dot(grad.to(key.dtype), key, total, input_precision=S.precision)
-        _write_head(grad_query, own, head, total * scale, STRIDE, S)
+    """`mask_grad` is a tensor and its strides. With `splits`, `grad_query` has `count` rows for each."""
+    group, head, split, own_first, own_start, own_count = own_tile(inputs.query_ptr, groups, splits, S)
+    if own_start < own_count:
+        tile = tile_at(inputs.query_order, own_first, own_start, own_count, S.own, False)
+        queries, query = along(tile, 0), read_head(inputs.query, tile, head, S.strides[0], S)
+        grad_out = read_head(upstream.out, tile, head, S.heads * S.size, S)
+        out = read_head(inputs.out, tile, head, S.heads * S.size, S)
+        statistics = inputs.statistics + 2 * (queries[0] * S.heads + head)
+        top, log_sum = tl.load(statistics, queries[2], 0), tl.load(statistics + 1, queries[2], 0)
+        mean = row_sums(grad_out.to(tl.float32) * out.to(tl.float32))
+        terms = _terms_of(upstream, count, head, own_first) + 4 * queries[1]
+        _write_columns(terms, queries[2] & (split == 0), (top, log_sum, mean))
+
+        own, first = (group, head, queries, query, grad_out, top, log_sum, mean), first_key(inputs, group)
+        start, stop = share_of(first, tl.load(inputs.key_ptr + group + 1), split, splits, S)
+        loop_end, total = end_of_loop(start, stop, S), tl.full([S.own, S.block], 0, tl.float32)
+        for rank in range(start, loop_end, S.other):
+            total = _query_step(total, own, inputs, mask_grad, first, rank, stop, scale, p, S, S.is_bare)
+        if S.is_bare and loop_end < stop:
+            total = _query_step(total, own, inputs, mask_grad, first, loop_end, stop, scale, p, S, False)
+        if splits is not None:
+            grad_query += split.to(tl.int64) * count * STRIDE
+        write_head(grad_query, tile, head, total * scale, STRIDE, S)
 
 
-@triton.jit(do_not_specialize=["groups"])
-def _backward_by_key(inputs, mask_strides, groups, scale, p, tensors, STRIDE: tl.constexpr, S: tl.constexpr):
-    grad_out, means, grad_key, grad_value, grad_bias = tensors
-    group, head, start, end = _own(inputs.key_ptr, groups, S)
-    if start < end:
-        own, query_end = (
-            _side(inputs.key_ptr, inputs.key_order, group, start, end, S.own),
-            tl.load(inputs.query_ptr + group + 1),
+@triton.jit
+def _key_step(totals, own, inputs, upstream, first, start, stop, scale, p, S: tl.constexpr, IS_FULL: tl.constexpr):
+    key_total, value_total, bias_total = totals
+    group, head, keys, key, value, num_queries = own
+    other = tile_at(inputs.query_order, first, start, stop, S.other, IS_FULL)
+    queries, query = along(other, 1), read_head(inputs.query, other, head, S.strides[0], S)
+    grad_out = read_head(upstream.out, other, head, S.heads * S.size, S)
+    # As one tile: Triton 3.6 would have each thread load separate vectors again for itself.
+    terms = _terms_of(upstream, num_queries, head, first + start)
+    terms = read(terms, 4 * tl.arange(0, S.other)[:, None], other[2][:, None], 4, 4)
+    even, odd = tl.split(tl.reshape(terms, S.other, 2, 2))
+    top, mean = tl.split(even)
+    log_sum, _ = tl.split(odd)
+    products = tl.dot(key, tl.trans(query), input_precision=S.precision)
+    logits = logits_of(products, inputs, group, head, queries, keys, scale, S, IS_FULL)
+    weights = tl.exp2(exponents(logits, top[None, :], scale, S) - log_sum[None, :])
+    kept = dropped(weights, inputs, head, queries, keys, p, S).to(key.dtype)
+    value_total = tl.dot(kept, grad_out, value_total, input_precision=S.precision)
+    grad = tl.dot(value, tl.trans(grad_out), input_precision=S.precision)
+    grad = weights * (dropped(grad, inputs, head, queries, keys, p, S) - mean[None, :])
+    if inputs.key_bias is not None:
+        bias_total += row_sums(grad)
+    return tl.dot(grad.to(key.dtype), query, key_total, input_precision=S.precision), value_total, bias_total
+
+
+@triton.jit
+def _meet_borrowers(totals, own, inputs, upstream, groups, own_first, split, splits, scale, p, S: tl.constexpr):
+    """Keys that the next group borrows meet its queries here, so that each gradient still has one writer."""
+    group, keys = own[0], own[2]
+    borrower = tl.minimum(group + 1, groups - 1)
+    is_lent = keys[2] & (borrower > group) & (own_first + keys[1] >= tl.load(inputs.key_starts + borrower))
+    if tl.max(is_lent.to(tl.int32)) > 0:
+        first = tl.load(inputs.query_ptr + borrower)
+        start, stop = share_of(first, tl.load(inputs.query_ptr + borrower + 1), split, splits, S)
+        lent = tl.zeros_like(totals[0]), tl.zeros_like(totals[1]), tl.zeros_like(totals[2])
+        for rank in tl.range(start, stop, S.other, num_stages=1):
+            lent = _key_step(lent, own, inputs, upstream, first, rank, stop, scale, p, S, False)
+        totals = (
+            totals[0] + tl.where(is_lent, lent[0], 0),
+            totals[1] + tl.where(is_lent, lent[1], 0),
+            totals[2] + tl.where(is_lent, lent[2], 0),
         )
-        keys, key, value = (
-            _along(own, 0),
-            _head(inputs.key, own, head, S.strides[1], S),
-            _head(inputs.value, own, head, S.strides[2], S),
-        )
-        key_total, bias_total = tl.full([S.own, S.block], 0, tl.float32), tl.full([S.own, 1], 0, tl.float32)
-        value_total = key_total
-        for place in range(tl.load(inputs.query_ptr + group), query_end, S.other):
-            other = _side(inputs.query_ptr, inputs.query_order, group, place, query_end, S.other)
-            queries, query = _along(other, 1), _head(inputs.query, other, head, S.strides[0], S)
-            upstream, mean = (
-                _head(grad_out, other, head, S.heads * S.size, S),
-                tl.load(means + queries[0] * S.heads + head, queries[2], 0),
-            )
-            products = tl.dot(key, tl.trans(query), input_precision=S.precision)
-            weights = _weights(
-                _logits(products, inputs, mask_strides, group, head, queries, keys, scale), inputs, head, queries, S
-            )
-            grad = tl.dot(value, tl.trans(upstream), input_precision=S.precision)
-            grad = weights * (_dropped(grad, inputs, head, queries, keys, p, S) - mean)
-            weights = _dropped(weights, inputs, head, queries, keys, p, S)
-            value_total = tl.dot(weights.to(key.dtype), upstream, value_total, input_precision=S.precision)
-            key_total = tl.dot(grad.to(key.dtype), query, key_total, input_precision=S.precision)
-            if grad_bias is not None:
-                bias_total += row_sums(grad)
-        _write_head(grad_key, own, head, key_total * scale, STRIDE, S)
-        _write_head(grad_value, own, head, value_total, STRIDE, S)
+    return totals
+
+
+@triton.jit(do_not_specialize=["groups", "count", "splits", "num_queries"])
+def _backward_by_key(
+    inputs, groups, count, splits, scale, p, upstream, num_queries, grads, STRIDE: tl.constexpr, S: tl.constexpr
+):
+    """`grads` have `count` rows for each of the `splits`."""
+    grad_key, grad_value, grad_bias = grads
+    group, head, split, own_first, own_start, own_count = own_tile(inputs.key_ptr, groups, splits, S)
+    if own_start < own_count:
+        tile = tile_at(inputs.key_order, own_first, own_start, own_count, S.own, False)
+        keys, key = along(tile, 0), read_head(inputs.key, tile, head, S.strides[1], S)
+        own = group, head, keys, key, read_head(inputs.value, tile, head, S.strides[2], S), num_queries
+        zeros = tl.full([S.own, S.block], 0, tl.float32)
+        totals = zeros, zeros, tl.full([S.own, 1], 0, tl.float32)
+        first = tl.load(inputs.query_ptr + group)
+        start, stop = share_of(first, tl.load(inputs.query_ptr + group + 1), split, splits, S)
+        loop_end = end_of_loop(start, stop, S)
+        for rank in range(start, loop_end, S.other):
+            totals = _key_step(totals, own, inputs, upstream, first, rank, stop, scale, p, S, S.is_bare)
+        if S.is_bare and loop_end < stop:
+            totals = _key_step(totals, own, inputs, upstream, first, loop_end, stop, scale, p, S, False)
+        if inputs.key_starts is not None:
+            totals = _meet_borrowers(totals, own, inputs, upstream, groups, own_first, split, splits, scale, p, S)
+        skipped = 0 if splits is None else split.to(tl.int64) * count
+        write_head(grad_key + skipped * STRIDE, tile, head, totals[0] * scale, STRIDE, S)
+        write_head(grad_value + skipped * STRIDE, tile, head, totals[1], STRIDE, S)
         if grad_bias is not None:
-            tl.store(grad_bias + keys[0] * S.heads + head, bias_total, keys[2])
+            tl.store(grad_bias + (skipped + keys[0]) * S.heads + head, totals[2], keys[2])
 
 
 def serves(query: Tensor) -> bool:
     """Whether tensor cores take these heads."""
-    fits = query.dtype in DTYPES and query.shape[2] <= max(_TILINGS[query.dtype.itemsize])
+    fits = query.dtype in DTYPES and query.shape[2] <= 512 // query.dtype.itemsize
     return fits and has_tensor_cores(query.device)
 
 
-def _launch(kernel: triton.JITFunction, operands: GroupAttention, results: Results, *arguments: object) -> None:
-    query, key, value = map(strided, operands[:3])
-    mask = None if operands.mask is None else in_memory(operands.mask)
-    inputs = _Inputs._make(
-        [query, key, value, packed(operands.key_bias), mask, *map(packed, (*operands[5:11], *results))]
+def _inputs(operands: GroupAttention, results: Results) -> Inputs:
+    mask, mask_strides = operands.mask, None
+    if mask is not None:
+        mask = in_memory(mask)
+        mask_strides = tuple(stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True))
+    layouts = operands.query_ptr, operands.query_order, operands.key_ptr, operands.key_order, operands.key_starts
+    rest = *layouts, operands.query_seeds, operands.key_seeds, *results
+    return Inputs._make(
+        [
+            *map(strided, operands[:3]),
+            None if operands.key_bias is None else packed(operands.key_bias),
+            mask,
+            mask_strides,
+            *[None if tensor is None else tensor.contiguous() for tensor in rest],
+        ]
     )
-    mask_strides = (
-        None
-        if mask is None
-        else tuple(stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True))
-    )
-    (_, heads, size), groups = query.shape, operands.query_ptr.shape[0] - 1
-    side, strides = block(size, 16), (query.stride(0), key.stride(0), value.stride(0))
-    own, other, warps = _TILINGS[query.dtype.itemsize][side]
-    shape = _Shape(heads, size, side, strides, launch.product_precision(query.dtype), own, other)
-    rows = (key if kernel is _backward_by_key else query).shape[0]
-    given = inputs, mask_strides, groups, operands.scale, operands.dropout_p, *arguments, shape
-    launch.launch(
-        kernel,
-        (rows // own + groups) * heads if rows else 0,
-        query,
-        *given,
-        num_warps=warps,
-        num_stages=3 if other == 64 else 2,
+
+
+class _Pass(NamedTuple):
+    """How one kernel is launched."""
+
+    programs: int
+    splits: int | None
+    arguments: tuple[object, ...]
+    """Those that all three kernels start with."""
+    shape: Shape
+    options: dict[str, int]
+
+
+@lru_cache(maxsize=1024)
+def _shape(
+    dtype: torch.dtype, heads: int, size: int, strides: tuple[int, int, int], is_bare: bool, own: int, other: int
+) -> Shape:
+    return Shape(heads, size, block(size, 16), strides, launch.product_precision(dtype), is_bare, own, other)
+
+
+def _plan(kernel: triton.JITFunction, operands: GroupAttention, inputs: Inputs, may_split: bool = True) -> _Pass:
+    query, key, scale = inputs.query, inputs.key, float(operands.scale)
+    (num_queries, heads, size), groups = query.shape, inputs.query_ptr.shape[0] - 1
+    count, streamed = (key.shape[0], num_queries) if kernel is _backward_by_key else (num_queries, key.shape[0])
+    is_bare = inputs.mask is None and inputs.key_bias is None and scale > _LEAST_SCALE
+    kind = query.element_size(), block(size, 16)
+    tiling = TILINGS[kind]
+    if is_bare and inputs.query_seeds is None and count >= _LONG_GROUP * groups:
+        tiling = LONG_TILINGS.get((kernel.__name__, *kind), tiling)
+    programs = (count // tiling.own + groups) * heads if count else 0
+    most_splits = min(launch.PROGRAMS_TO_FILL // programs, streamed // (groups * _LEAST_SHARE)) if programs else 0
+    splits = most_splits if may_split and most_splits > 1 else None
+    strides = query.stride(0), key.stride(0), inputs.value.stride(0)
+    return _Pass(
+        programs * (splits or 1),
+        splits,
+        (inputs, groups, count, splits, scale, float(operands.dropout_p)),
+        _shape(query.dtype, heads, size, strides, is_bare, tiling.own, tiling.other),
+        {"num_warps": tiling.warps, "num_stages": tiling.stages},
     )
 
 
 def forward(operands: GroupAttention, results: Results) -> None:
-    _launch(_forward, operands, results)
+    inputs = _inputs(operands, results)
+    programs, splits, arguments, shape, options = _plan(_forward, operands, inputs)
+    query, pairs = inputs.query, inputs.query.shape[0] * shape.heads
+    parts = None if splits is None else inputs.statistics.new_empty(splits, pairs, shape.size + 2)
+    launch.launch(_forward, programs, query, *arguments, parts, shape, **options)
+    if splits is not None:
+        shape = shape._replace(own=_JOINED_CELLS // shape.block)
+        programs = -(-pairs // shape.own)
+        launch.launch(_join_splits, programs, query, inputs, pairs, splits, float(operands.scale), parts, shape)
 
 
-def backward(operands: GroupAttention, saved: Sequence[Tensor], grad_results: Results, wanted: list[str]) -> Gradients:
-    (query, key, value), statistics, grad_out = operands[:3], saved[1], packed(grad_results[0])
-    (grad_query, grad_key, grad_value), means = (
-        empty_side_by_side(query, key, value),
-        statistics.new_empty(query.shape[:2]),
-    )
+def _by_query(
+    operands: GroupAttention, inputs: Inputs, upstream: _Upstream, grad: Tensor, cells: Tensor | None
+) -> None:
+    """`cells` takes the mask's gradient. That comes a few groups at a time, and `add_up` would erase the rest."""
+    programs, splits, arguments, shape, options = _plan(_backward_by_query, operands, inputs, may_split=cells is None)
+    target = grad if splits is None else upstream.terms.new_empty(splits, *grad.shape)
+    mask_grad = None if cells is None else (cells, cells.stride())
+    arguments = *arguments, upstream, target, mask_grad, target.stride(-3), shape
+    launch.launch(_backward_by_query, programs, grad, *arguments, **options)
+    if splits is not None:
+        add_up(target, grad)
 
-    def by_query(part: GroupAttention, grad_mask: Tensor | None) -> None:
-        strides = None if grad_mask is None else grad_mask.stride()
-        _launch(
-            _backward_by_query, part, saved, (grad_out, means, grad_query, grad_mask), strides, grad_query.stride(0)
-        )
 
-    grads = {"query": grad_query, "key": grad_key, "value": grad_value, "mask": operands.run_backward(by_query, wanted)}
-    grad_bias = statistics.new_empty(key.shape[:2]) if "key_bias" in wanted else None
-    _launch(_backward_by_key, operands, saved, (grad_out, means, grad_key, grad_value, grad_bias), grad_key.stride(0))
-    return grads if grad_bias is None else grads | {"key_bias": grad_bias.sum(1)}
+def _by_key(
+    operands: GroupAttention, inputs: Inputs, upstream: _Upstream, grads: Sequence[Tensor], needs_bias: bool
+) -> Tensor | None:
+    """Fill the gradients of the keys and the values, and return that of `key_bias`."""
+    programs, splits, arguments, shape, options = _plan(_backward_by_key, operands, inputs)
+    key = inputs.key
+    targets = grads if splits is None else upstream.terms.new_empty(2, splits, *key.shape).unbind()
+    grad_bias = upstream.terms.new_empty(splits or 1, *key.shape[:2]) if needs_bias else None
+    arguments = *arguments, upstream, inputs.query.shape[0], (*targets, grad_bias), targets[0].stride(-3), shape
+    launch.launch(_backward_by_key, programs, key, *arguments, **options)
+    if splits is not None:
+        for parts, grad in zip(targets, grads, strict=True):
+            add_up(parts, grad)
+    return None if grad_bias is None else grad_bias.sum((0, 2))
+
+
+def backward(operands: GroupAttention, saved: Results, grad_results: Sequence[Tensor], wanted: list[str]) -> Gradients:
+    inputs = _inputs(operands, saved)
+    count, heads, _ = inputs.query.shape
+    upstream = _Upstream(grad_results[0].contiguous(), inputs.statistics.new_empty(heads, count, 4))
+    grad_query, grad_key, grad_value = empty_side_by_side(*inputs[:3])
+
+    def by_query(part: GroupAttention, cells: Tensor | None) -> None:
+        _by_query(part, inputs if part is operands else _inputs(part, saved), upstream, grad_query, cells)
+
+    grad_mask = operands.run_backward(by_query, wanted)
+    grad_bias = _by_key(operands, inputs, upstream, (grad_key, grad_value), "key_bias" in wanted)
+    return {"query": grad_query, "key": grad_key, "value": grad_value, "mask": grad_mask, "key_bias": grad_bias}

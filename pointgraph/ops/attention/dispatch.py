@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pointgraph import kernels
 from pointgraph.inputs.clouds import Clouds
@@ -22,6 +23,7 @@ from pointgraph.runtime.modes import Modes
 _BY_NAME = {"padded": (padded,), "fused": (varlen, fused_groups, fused_graph), "scatter": (scatter,)}
 _FOR_GRAPHS = (fused_graph, scatter)
 _FOR_GROUPS = (varlen, fused_groups, padded)
+_FEW_QUERY_HEADS, _MANY_KEYS = 8192, 2048
 
 
 @contextmanager
@@ -53,6 +55,9 @@ def attend(request: Request, modes: Modes | None = None) -> Result:
     if isinstance(pattern, PaddedGroups):
         return _attend_in_one_batch(request, pattern.tensors())
     if isinstance(pattern, Groups) and pattern.key_rows is not None:
+        may_read_in_place = forced in (None, "fused") and pattern.key_starts is not None
+        if may_read_in_place and not isinstance(answer := fused_groups.run(request, modes), str):
+            return answer
         return attend(_with_keys_at(request, pattern.key_rows, groups_between(pattern.queries, pattern.keys)), modes)
     if isinstance(pattern, Groups) and pattern.mask is not None and pattern.mask.shape[3] == 1:
         return _mask_queries(request, pattern, pattern.mask)
@@ -69,9 +74,18 @@ def _candidates(request: Request) -> tuple[ModuleType, ...]:
         return _FOR_GRAPHS
     if request.query.is_cpu:
         return fused_groups, padded
+    if _has_few_queries(request):
+        return fused_groups, varlen, padded
     # On a GPU torch's own kernels are the best for dense input, but a mask and key padding would have to be joined.
     suits_torch = groups.is_dense and (groups.mask is None or request.key_bias is None)
     return (padded,) if suits_torch else _FOR_GROUPS
+
+
+def _has_few_queries(request: Request) -> bool:
+    """Whether they would leave most of a GPU idle, unless programs share out the keys as in our kernel."""
+    (queries, heads, _), keys = request.query.shape, request.key.shape[0]
+    limits = queries * heads <= _FEW_QUERY_HEADS, keys >= _MANY_KEYS, keys >= 8 * queries
+    return all(statically_known_true(limit) for limit in limits)  # A compiled graph must not depend on its sizes.
 
 
 def _with_keys_at(request: Request, rows: Tensor, groups: Groups) -> Request:
