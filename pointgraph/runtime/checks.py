@@ -99,6 +99,8 @@ def require(condition: Tensor, message: str) -> None:
     """Raise unless the scalar `condition` holds, without stalling an accelerator or breaking a compiled graph."""
     if is_exporting():
         return
+    if condition.is_mps:  # It has no assertion of its own, so there the host has to sync.
+        condition = condition.cpu()
     if not condition.is_cpu or not has_values(condition):
         torch._assert_async(condition, message)
     elif not condition:

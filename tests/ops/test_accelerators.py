@@ -4,13 +4,19 @@ import itertools
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import pointgraph as pg
 from pointgraph.functional import attention
+from pointgraph.inputs.clouds import Clouds
 from pointgraph.kernels.cpu.runtime.jit import Kernel
-from pointgraph.ops.attention import padded, varlen
+from pointgraph.ops.attention import fused_groups, padded, varlen
+from pointgraph.ops.attention.dispatch import attend
+from pointgraph.ops.attention.request import Request, Result
 from pointgraph.patterns.edges import group_edges
+from pointgraph.patterns.groups import groups_between
+from pointgraph.runtime.checks import require
 from tests import cases, reference
 from tests.accelerator import as_accelerator
 from tests.reference import all_pairs, close, ragged, random_edges, same_with_gradients
@@ -87,6 +93,20 @@ def test_ragged_clouds_use_varlen_where_it_can_serve(flash_calls, sizes, shuffle
     assert len(flash_calls) == served
 
 
+@pytest.mark.parametrize(("latents", "takes_ours_first"), [(8, True), (600, False)])
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_few_queries_go_to_the_kernel_that_splits_their_keys(latents, takes_ours_first, is_dense, monkeypatch):
+    asked = []
+    for backend in fused_groups, varlen, padded:
+        answer = Result(torch.zeros(2 * latents, 2, 8))
+        monkeypatch.setattr(backend, "run", lambda *_, backend=backend, answer=answer: asked.append(backend) or answer)
+    clouds = [Clouds.uniform(2, size, torch.get_default_device()) for size in (latents, 2000)]
+    clouds = clouds if is_dense else [Clouds(each.batch, each.num_rows, each.device) for each in clouds]
+    with as_accelerator():
+        attend(Request(torch.zeros(2 * latents, 2, 8), *torch.zeros(2, 4000, 2, 8), groups_between(*clouds), 1.0))
+    assert asked == [fused_groups if takes_ours_first else padded if is_dense else varlen]
+
+
 def test_varlen_takes_the_one_wait_that_reads_the_ids(flash_calls, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", lambda query, *given, scale: flash_calls.append(given[-2:]) or query)
     layer, (x, _, batch) = pg.Attention(16, 2).half(), ragged([9, 1, 20], dtype=torch.float16)
@@ -102,6 +122,32 @@ def test_dropping_everything_does_not_rely_on_torchs_kernel(monkeypatch):
     monkeypatch.setattr(padded, "scaled_dot_product_attention", divides)
     with pg.attention_backend("padded"):
         assert not attention(*torch.randn(3, 9, 2, 8), None, dropout_p=1).any()
+
+
+@pytest.mark.parametrize(("size", "value_size", "padded_size"), [(18, 18, 24), (3, 10, 16), (16, 16, 16)])
+@pytest.mark.parametrize("sizes", [[30], [9, 0, 21]])
+def test_heads_are_padded_for_torchs_fused_kernels(size, value_size, padded_size, sizes, monkeypatch):
+    """On a GPU they take multiples of 8, and the math kernel, which takes the rest, needs N x N memory."""
+    seen, (_, pos, batch) = set(), ragged(sizes)
+
+    def listed(*arguments, **options):
+        seen.update(tensor.shape[3] for tensor in arguments[:3])
+        return scaled_dot_product_attention(*arguments, **options)
+
+    monkeypatch.setattr(padded, "scaled_dot_product_attention", listed)
+    tensors = [torch.randn(30, 2, each, dtype=torch.float16, requires_grad=True) for each in (size, size, value_size)]
+    with as_accelerator(), pg.attention_backend("padded"):
+        out = attention(*tensors, pg.Global()(pos, batch) if len(sizes) > 1 else None)
+    same_with_gradients(out, reference.attention(*tensors, all_pairs(batch))[0], tensors, tolerance=4e-3)
+    assert seen == {padded_size}
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(18, 18), (3, 10), (8, 8)])
+def test_no_head_needs_the_math_kernel(size, value_size):
+    tensors = [torch.randn(each, 2, 30).permute(2, 1, 0).requires_grad_() for each in (size, size, value_size)]
+    with pg.attention_backend("padded"), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        out = attention(*tensors, None)
+    same_with_gradients(out, reference.attention(*tensors, all_pairs(torch.zeros(30)))[0], tensors)
 
 
 def test_batches_are_split_at_the_row_limit(monkeypatch, device):
@@ -148,3 +194,18 @@ def test_the_librarys_own_reads_are_counted():
     with as_accelerator() as recorder:
         cases.make("block-edges")()
     assert recorder.waits
+
+
+def test_checks_work_on_a_device_without_assertions(monkeypatch):
+    """MPS has no `_assert_async` in torch 2.11."""
+
+    class OnMps(torch.Tensor):
+        is_mps, is_cpu = True, False
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor).cpu()
+
+    monkeypatch.delattr(torch, "_assert_async")
+    require(torch.tensor(True).as_subclass(OnMps), "fine")
+    with pytest.raises(ValueError, match="wrong"):
+        require(torch.tensor(False).as_subclass(OnMps), "wrong")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 
 from pointgraph.ops.attention.request import Request, Result
 from pointgraph.ops.attention.scatter import segment_softmax
@@ -90,11 +90,27 @@ def _fused_attention(request: Request, query: Tensor, key: Tensor, value: Tensor
     scale = request.scale
     if scale <= 0:  # Some kernels scale after masking, or take the scale's square root.
         query, scale = query * scale, 1.0
+    size = value.shape[3]
+    query, key, value = _fit_fused_kernels(query, key, value)
     if request.dropout_p == 1:  # Some kernels divide by the share that is kept.
         out = scaled_dot_product_attention(query, key, value, mask, scale=scale) * 0
     else:
         out = scaled_dot_product_attention(query, key, value, mask, request.dropout_p, scale=scale)
+    out = out if out.shape[3] == size else out[..., :size]
     return out if shut is None else out.masked_fill(shut, 0)
+
+
+def _fit_fused_kernels(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Torch's fused kernels take contiguous heads of one size, on a GPU in whole 16-byte vectors.
+
+    Any others would go to its math kernel, which holds every logit. Channels of zeros change no result.
+    """
+    step = 1 if query.is_cpu else 16 // query.dtype.itemsize
+    size, fitted = (max(query.shape[3], value.shape[3]) + step - 1) // step * step, []
+    for heads in query, key, value:
+        heads = heads if heads.shape[3] == size else pad(heads, (0, size - heads.shape[3]))
+        fitted.append(heads if heads.stride(3) == 1 else heads.clone(memory_format=torch.contiguous_format))
+    return fitted
 
 
 def _bucket_mask(mask: Tensor, bucket: Bucket) -> Tensor:
