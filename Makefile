@@ -7,7 +7,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2
 CLUSTER := $(CURDIR)/.venv/optional/cluster
 TRITON := $(CURDIR)/.venv/optional/triton
 
-.PHONY: demo test test-cluster test-triton test-cuda test-wheel fuzz lint docs bench
+.PHONY: demo test test-cluster test-triton test-cuda tune-cuda test-wheel fuzz lint docs bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/segment_lidar.py
@@ -20,13 +20,16 @@ test-cluster: .venv/has-test $(CLUSTER)
 
 test-triton: .venv/has-test $(TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) --require triton -m "triton and not slow"
-	PYTHONPATH=$(TRITON) $(PYTEST) --require triton tests/kernels/cuda/test_compile.py
+	PYTHONPATH=$(TRITON) $(PYTEST) --require triton tests/kernels/cuda/test_compile.py tests/kernels/cuda/test_launch.py
 
 # Uses the interpreter as it is and installs nothing, so it needs no network. Compiling takes most of the time.
 DEVICE ?= cuda
 test-cuda:
 	$(PYTHON) -m pytest -q -n 8 --device $(DEVICE) -m "not slow"
 	$(PYTHON) -m benchmarks --device $(DEVICE) accelerator
+
+tune-cuda:
+	$(PYTHON) -m benchmarks.tilings --device $(DEVICE)
 
 test-wheel: .venv/has-docs
 	$(BIN)/python tests/check_wheel.py

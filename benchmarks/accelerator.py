@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import pointgraph as pg
-from benchmarks import convolution
+from benchmarks import backbones, convolution
 from benchmarks.inputs import SCANS, cloud_ids, points
 from benchmarks.peers import Block, ConvAttention, MessageAttention, PaddedAttention, compiled
 from benchmarks.timing import Call, Contest, medians, with_backward
@@ -108,6 +108,9 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
         for name in ("relative", "rope")
     },
     "block, 30k x 64": partial(_block, 30_000, 64, (1.75, 1.55)),
+    **{f"block, 100k x {dim}": partial(_block, 10**5, dim) for dim in (32, 64, 128, 256, 512)},
+    "windows of 1,024, 1M points, 4 heads of 16": lambda: backbones.windows(_survey(10**6), 4, 16, target=2),
+    "windows of 1,024, 1M points, 4 heads of 64": lambda: backbones.windows(_survey(10**6), 4, 64, target=None),
     **{
         f"{count:,} clouds of {smallest} to {largest:,}{suffix}": partial(
             _clouds, count, smallest, largest, bool(suffix)
@@ -117,8 +120,22 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     },
     "dense encoder layer, (32, 512, 384)": _dense,
 }
-if find_spec("spconv_triton") and torch.get_default_device().type == "cuda":  # It refuses CPU tensors.
+ON_GPU = torch.get_default_device().type == "cuda"
+if find_spec("spconv_triton") and ON_GPU:  # It refuses CPU tensors.
     CONTESTS |= {f"`VoxelConv`, 1M points, {width} channels": partial(_convolution, width) for width in (32, 256)}
+BACKBONES = {"PTv3": ("ptv3", (3, 2)), "LitePT-S": ("litept", (None, None))}
+"""Each one's variant and targets."""
+HAS_BACKBONE_PEER = find_spec("torch_pointcloud") and find_spec("spconv_triton" if ON_GPU else "spconv")
+
+
+def _backbone(name: str, count: int) -> Contest:
+    return backbones.backbone(_survey(count), *BACKBONES[name])
+
+
+if HAS_BACKBONE_PEER:
+    CONTESTS |= {
+        f"{name}, {count:,} points": partial(_backbone, name, count) for name in BACKBONES for count in (10**5, 400_000)
+    }
 
 
 def _both_passes(call: Call, inputs: list[Tensor]) -> str:
@@ -142,6 +159,9 @@ def _layers() -> Iterator[tuple[str, str]]:
         pos, model = _survey(count), pg.PointUNet(4, 3, 0.1)
         contest = _autocast(Contest(partial(model, torch.randn(len(pos), 4), pos), {}))
         yield f"`PointUNet`, {count:,} points", _both_passes(contest.ours, list(model.parameters()))
+    for name, (variant, _) in {} if HAS_BACKBONE_PEER else BACKBONES.items():
+        model, call, _, _ = backbones.our_backbone(_survey(400_000), variant)
+        yield f"{name}, 400,000 points", _both_passes(_autocast(Contest(call, {})).ours, list(model.parameters()))
 
 
 def _geometry() -> Iterator[tuple[str, dict[str, Call]]]:
