@@ -43,6 +43,7 @@ allocate = GroupAttention.allocate
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 """Where the largest logit starts. It is finite, so that a row of -inf gives zeros and not NaN."""
 _LEAST_SCALE = 2.0**-100  # Of bare logits: it must stay positive in float32.
+_MOST_BARE_BYTES = 128  # Of a head. Matmuls limit larger ones, whose registers have no room for a second step.
 _LEAST_SHARE = 1024  # Rows that one split streams.
 _LONG_GROUP = 128  # Rows, on average.
 _JOINED_CELLS = 512  # Of a program that joins splits.
@@ -58,12 +59,12 @@ class Tiling(NamedTuple):
 TILINGS = {
     (2, 16): Tiling(64, 64, 4, 3),
     (2, 32): Tiling(64, 64, 4, 3),
-    (2, 64): Tiling(64, 64, 4, 3),
+    (2, 64): Tiling(64, 32, 4, 3),
     (2, 128): Tiling(32, 32, 4, 2),
     (2, 256): Tiling(16, 32, 4, 2),
     (4, 16): Tiling(64, 32, 4, 2),
     (4, 32): Tiling(64, 16, 4, 2),
-    (4, 64): Tiling(32, 32, 4, 2),
+    (4, 64): Tiling(32, 32, 8, 2),
     (4, 128): Tiling(16, 16, 8, 2),
 }
 """What fits the registers, by the bytes in a number and the channels in a tile."""
@@ -72,6 +73,8 @@ LONG_TILINGS = {
     ("_backward_by_query", 2, 16): Tiling(128, 64, 4, 3),
     ("_backward_by_key", 2, 16): Tiling(128, 64, 4, 3),
     ("_forward", 2, 32): Tiling(128, 64, 4, 3),
+    ("_forward", 2, 64): Tiling(64, 64, 4, 3),
+    ("_backward_by_query", 2, 64): Tiling(64, 64, 4, 3),
 }
 """For bare logits in long groups, without dropout. Larger tiles spread a step's own cost over more exponentials."""
 
@@ -311,7 +314,7 @@ class _Pass(NamedTuple):
     arguments: tuple[object, ...]
     """Those that all three kernels start with."""
     shape: Shape
-    options: dict[str, int]
+    options: dict[str, int | None]
 
 
 @lru_cache(maxsize=1024)
@@ -325,7 +328,8 @@ def _plan(kernel: triton.JITFunction, operands: GroupAttention, inputs: Inputs, 
     query, key, scale = inputs.query, inputs.key, float(operands.scale)
     (num_queries, heads, size), groups = query.shape, inputs.query_ptr.shape[0] - 1
     count, streamed = (key.shape[0], num_queries) if kernel is _backward_by_key else (num_queries, key.shape[0])
-    is_bare = inputs.mask is None and inputs.key_bias is None and scale > _LEAST_SCALE
+    has_terms = inputs.mask is not None or inputs.key_bias is not None
+    is_bare = not has_terms and scale > _LEAST_SCALE and size * query.element_size() <= _MOST_BARE_BYTES
     kind = query.element_size(), block(size, 16)
     tiling = TILINGS[kind]
     if is_bare and inputs.query_seeds is None and count >= _LONG_GROUP * groups:
@@ -339,7 +343,7 @@ def _plan(kernel: triton.JITFunction, operands: GroupAttention, inputs: Inputs, 
         splits,
         (inputs, groups, count, splits, scale, float(operands.dropout_p)),
         _shape(query.dtype, heads, size, strides, is_bare, tiling.own, tiling.other),
-        {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": launch.register_limit(kind[1] >= 64)},
     )
 
 

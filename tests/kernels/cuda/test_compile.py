@@ -122,6 +122,7 @@ def test_graph_attention_with_everything(built, target, dtype, size):
     [
         (torch.bfloat16, 16, False),
         (torch.float16, 64, True),
+        (torch.bfloat16, 64, False),
         (torch.bfloat16, 128, False),
         (torch.float16, 256, False),
         (torch.float32, 32, False),
