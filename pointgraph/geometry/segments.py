@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pointgraph import kernels
-from pointgraph.kernels.operands import Layout, Results, Segments, precise_dtype
+from pointgraph.kernels.operands import Layout, Results, Segments, Unpooling, precise_dtype
 from pointgraph.kernels.operation import Operation
 from pointgraph.runtime.modes import has_values
 
@@ -33,6 +33,16 @@ def reduce_segments(values: Tensor, index: Tensor, count: int, reduce: str, layo
     return out
 
 
+def unpool(values: Tensor, index: Tensor, layout: Layout) -> Tensor:
+    """`values[index]`, where `layout` groups the rows by `index`."""
+    modes = kernels.read_modes(values)
+    kernel = getattr(modes.kernels, "unpooling", None)  # Only GPUs have this kernel.
+    kernel = kernel if kernel and values.shape[0] == layout.ptr.shape[0] - 1 else None
+    (out,) = _unpool(Unpooling(values, index, *layout), kernel, modes)
+    assert out is not None
+    return out
+
+
 def sorted_layout(index: Tensor, count: int) -> Layout:
     """The layout of rows whose `index` never falls."""
     return Layout(torch.searchsorted(index.contiguous(), torch.arange(count + 1, device=index.device)), None)
@@ -54,6 +64,11 @@ def _plain_segments(operands: Segments) -> Results:
     return [_plain(operands.values, operands.segment, operands.ptr.shape[0] - 1, operands.reduce), None]
 
 
+def _plain_unpooling(operands: Unpooling) -> Results:
+    return [operands.values.index_select(0, operands.segment)]
+
+
+_unpool = Operation("unpool", Unpooling, kernels.unpooling, _plain_unpooling)
 _reduce = Operation("reduce_segments", Segments, kernels.segments, _plain_segments)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pointgraph.geometry.points import as_points, check_and_measure, lowest_corners, read_points, widest
-from pointgraph.geometry.segments import reduce_segments, sorted_layout
+from pointgraph.geometry.segments import reduce_segments, sorted_layout, unpool
 from pointgraph.inputs.clouds import Clouds, Layout
 from pointgraph.runtime.checks import check_length
 from pointgraph.runtime.operators import index_operator, unknown_size
@@ -46,6 +46,10 @@ class Voxels(NamedTuple):
     def reduce(self, values: Tensor, reduce: str) -> Tensor:
         """`(V, C)` from the points' `(N, C)` values."""
         return reduce_segments(values, self.index, self.first.shape[0], reduce, Layout(self.ptr, self.order))
+
+    def unpool(self, values: Tensor) -> Tensor:
+        """`(N, C)`: each point's row of the voxels' `(V, C)` values."""
+        return unpool(values, self.index, Layout(self.ptr, self.order))
 
     def centroids(self, pos: Tensor) -> Tensor:
         """`(V, D)` the mean of each voxel's points, differentiable in `pos`."""

@@ -34,16 +34,18 @@ if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type 
         rotation,
         sampling,
     )
-    from pointgraph.kernels.cuda import curves, segments, turns
+    from pointgraph.kernels.cuda import curves, epilogue, segments, turns, unpooling
 else:
     convolution, curves, edges, neighbors, sampling = "convolution", "curves", "edges", "neighbors", "sampling"
     graph_attention, group_attention, projection = "graph_attention", "group_attention", "projection"
     offsets, rotation, segments, turns = "offsets", "rotation", "segments", "turns"
+    epilogue, unpooling = "epilogue", "unpooling"
     normals = "normals"
 
 Name = TypeVar("Name")
 _PACKAGES = {"cpu": cpu, "cuda": cuda}
-_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments, turns
+_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments
+_OPERATIONS_OF_GPUS = epilogue, turns, unpooling
 has_thread_pool = not (multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork")
 """False in a forked child, which inherits the bookkeeping of torch's pool but not its threads."""
 if hasattr(os, "register_at_fork"):
@@ -106,7 +108,8 @@ def _has_operations(package: str, device: str) -> bool:
 
 @cache
 def _import_operations(package: str, device: str) -> bool:
-    return all(_import(package, str(name), device) for name in _OPERATIONS if find_spec(f"{package}.{name}"))
+    names = _OPERATIONS + (_OPERATIONS_OF_GPUS if package == cuda.__name__ else ())
+    return all(_import(package, str(name), device) for name in names)
 
 
 @cache

@@ -32,6 +32,15 @@ def in_memory(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
 
 
+def all_in_memory(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """`in_memory` of each, with no call for one that is so already."""
+    results = [*tensors]
+    for place, tensor in enumerate(tensors):
+        if tensor is not None and (tensor._is_zerotensor() or tensor.is_neg()):
+            results[place] = in_memory(tensor)
+    return results
+
+
 def unexpanded(tensor: Tensor) -> Tensor:
     """A view of `tensor` in which each axis that only repeats its values has size 1."""
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]

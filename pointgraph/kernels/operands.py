@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -176,19 +176,50 @@ class Projection(NamedTuple):
 
     def allocate(self, with_hidden: bool = False) -> list[Tensor | None]:
         """An MLP's hidden layer before its activation, then the pieces of the result."""
-        x, residual = self.x, self.x if self.adds_input else self.residual
+        x, dtype = self.x, self.cast and self.result_dtype()
         results = [empty((x.shape[0], self.weight.shape[0]), x, self.cast) if with_hidden else None]
-        dtype = self.cast if residual is None or self.cast is None else torch.promote_types(self.cast, residual.dtype)
         for _ in range(self.pieces):
             results.append(empty((x.shape[0], self.width // self.pieces), x, dtype))
         return results
 
+    def result_dtype(self) -> torch.dtype:
+        """That of the matmuls, or of the residual if that is wider."""
+        dtype, residual = self.cast or self.x.dtype, self.x if self.adds_input else self.residual
+        return dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+
     def grad_pieces(self, grad_results: Results) -> list[Tensor]:
         """The gradient of each piece: zeros for one that nothing has read."""
-        pieces = [grad for grad in grad_results[1:] if grad is not None]
+        pieces = cast(list[Tensor], [*filter(torch.is_tensor, grad_results[1:])])
         if len(pieces) == self.pieces:
             return pieces
         return [torch.zeros_like(pieces[0]) if grad is None else grad for grad in grad_results[1:]]
+
+
+class Epilogue(NamedTuple):
+    """What follows a matmul, a convolution or pooling, in this order. Any step may be absent.
+
+    `residual + row_scale * rotate(activation(scale * norm(x + bias) + shift))` works on the last axis of `x`, which is
+    `(N, C)`, or `(N, h, d)` for heads.
+    """
+
+    x: Tensor
+    dtype: torch.dtype
+    """The result's."""
+    bias: Tensor | None = None
+    eps: float | None = None
+    """`None` for no norm. It and `centres` are as in `Linears`."""
+    centres: bool = True
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    activation: str = "identity"
+    table: Tensor | None = None
+    """As in `Rotation`."""
+    row_scale: Tensor | None = None
+    residual: Tensor | None = None
+
+    def allocate(self) -> Results:
+        """The result."""
+        return [empty(self.x.shape, self.x, self.dtype)]
 
 
 class Rotation(NamedTuple):
@@ -251,6 +282,15 @@ class Segments(NamedTuple):
         """The gradient of the values, from that of their sums or means."""
         grad = grad / self.ptr.diff().clamp(min=1)[:, None] if self.reduce == "mean" else grad
         return grad.index_select(0, self.segment)
+
+
+class Unpooling(NamedTuple):
+    """`values[segment]`, where `ptr` and `order` are the `Layout` of `segment`."""
+
+    values: Tensor
+    segment: Tensor
+    ptr: Tensor
+    order: Tensor | None
 
 
 class Convolution(NamedTuple):

@@ -13,7 +13,7 @@ from pointgraph.inputs.tokens import Input
 from pointgraph.layers import fusion
 from pointgraph.layers.calls import Call
 from pointgraph.layers.context import Arguments, Context
-from pointgraph.layers.position_terms import encoded_edges, fading, rotate_heads
+from pointgraph.layers.position_terms import encoded_edges, fading, norm_and_rotate, rotate_heads
 from pointgraph.layers.positions import Encoding, GraphEncoding, RotaryEncoding, make_encoding
 from pointgraph.layers.resolvers import Part, inner_module, reset
 from pointgraph.ops.attention.multihead import EdgeTerms, HeadOptions, LogitTerms, Weights, multi_head_attention
@@ -62,13 +62,17 @@ class Heads(nn.Module):
     ) -> tuple[Tensor, Weights | None]:
         """Attention on projected `(N, C)` rows. A fused branch passes its `modes`, and has found the parts stock."""
         modes = modes or kernels.read_modes(query)._replace(may_fuse=False)
-        if self.q_norm is not None:
-            query = self._norm_heads(self.q_norm, query)
-        if self.k_norm is not None:
-            key = self._norm_heads(self.k_norm, key)
         encoding, rotate, edges = self.pos_encoding, None, None
-        if encoding is not None and not isinstance(encoding, GraphEncoding) and inner_module(encoding, RotaryEncoding):
-            rotate = partial(rotate_heads, encoding, context, modes)
+        is_rotary = encoding is not None and not isinstance(encoding, GraphEncoding)
+        is_rotary = is_rotary and inner_module(encoding, RotaryEncoding) is not None
+        # Edge terms are taken from the queries between their norm and their rotation, so they keep the two apart.
+        norms = (self.q_norm, self.k_norm) if is_rotary and self.lin_edge is None else (None, None)
+        if self.q_norm is not None and norms[0] is None:
+            query = self._norm_heads(self.q_norm, query, modes)
+        if self.k_norm is not None and norms[1] is None:
+            key = self._norm_heads(self.k_norm, key, modes)
+        if encoding is not None and is_rotary:
+            rotate = partial(rotate_heads, encoding, norms, context, modes)
         elif encoding is not None:
             edges = encoded_edges(encoding, context, modes, query.dtype)
         if self.lin_edge is not None and context.given.edge_attr is not None:
@@ -83,10 +87,12 @@ class Heads(nn.Module):
         return attend_in(context, query, key, value, options, modes)
 
     def _output_parts(self, scale: Part | None) -> fusion.Parts:
-        return fusion.Parts(self.proj, None, self.proj_drop, scale, skipped=(self.attn_drop, self.pos_encoding))
+        skipped = self.attn_drop, self.pos_encoding, self.q_norm, self.k_norm
+        return fusion.Parts(self.proj, None, self.proj_drop, scale, skipped=skipped)
 
-    def _norm_heads(self, norm: nn.Module, rows: Tensor) -> Tensor:
-        return norm(rows.reshape(rows.shape[0], self.num_heads, self.dim // self.num_heads)).flatten(1).to(rows.dtype)
+    def _norm_heads(self, norm: nn.Module, rows: Tensor, modes: Modes) -> Tensor:
+        heads = rows.reshape(rows.shape[0], self.num_heads, self.dim // self.num_heads)
+        return norm_and_rotate(heads, norm, None, modes).flatten(1)
 
     def extra_repr(self) -> str:
         neighborhood = "" if self.neighborhood is None else f", neighborhood={self.neighborhood}"

@@ -1,34 +1,18 @@
 """What self-attention and cross-attention blocks share: the MLP, and what becomes of each residual branch."""
 
-import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP
 
 from pointgraph.layers import fusion
 from pointgraph.layers.attention import Heads
 from pointgraph.layers.context import Context
+from pointgraph.layers.epilogues import LayerScale
 from pointgraph.layers.norms import drop_clouds
 from pointgraph.layers.resolvers import Options, Part, Spec, inner_module, make_activation, reset
 from pointgraph.ops.attention.multihead import Weights
 from pointgraph.ops.projection import add_branch
 from pointgraph.patterns import Neighborhood
-from pointgraph.runtime.checks import check_count, check_length, check_probability, check_scale
-
-
-class LayerScale(nn.Module):
-    """A learned factor for each channel."""
-
-    def __init__(self, dim: int, initial: float) -> None:
-        super().__init__()
-        self.initial = check_scale("layer_scale", initial)
-        self.gamma = nn.Parameter(torch.full((dim,), self.initial))
-
-    def reset_parameters(self) -> None:
-        """Go back to the initial value."""
-        nn.init.constant_(self.gamma, self.initial)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.gamma
+from pointgraph.runtime.checks import check_count, check_length, check_probability
 
 
 class GatedMLP(nn.Module):
@@ -93,15 +77,20 @@ class Branches(nn.Module):
     def _fused_attention(self, plan: fusion.Plan, x: Tensor, context: Context) -> tuple[Tensor, Weights | None]:
         attn, inputs = self.attn, [x] if context.sources is None else [x, context.sources.rows]
         context.read_pattern(attn.num_heads, attn.neighborhood, attn.edge_dim)
-        kept = drop_clouds(self.drop_path, context.tokens) if self.training and self.drop_path else None
+        kept = self._draw(context) if self.training and self.drop_path else None
         return fusion.attention_branch(attn.attend, inputs, plan, context, x, kept)
 
     def _fused_mlp(self, plan: fusion.Plan, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
-        kept = drop_clouds(self.drop_path, context.tokens) if self.training and self.drop_path else None
+        kept = self._draw(context) if self.training and self.drop_path else None
         return fusion.mlp_branch(x, plan.chains[-1], plan.modes, context, residual, kept)
 
+    def _draw(self, context: Context) -> Tensor:
+        """The next branch's factors of stochastic depth. One draw serves two branches."""
+        context.draws = context.draws or drop_clouds(self.drop_path, context.tokens)
+        return context.draws.pop()
+
     def _drop_path(self, branch: Tensor, context: Context, scale: Part | None = None) -> Tensor:
-        kept = drop_clouds(self.drop_path, context.tokens) if self.training and self.drop_path else None
+        kept = self._draw(context) if self.training and self.drop_path else None
         return add_branch(None, branch if scale is None else scale(branch), kept)
 
     def extra_repr(self) -> str:

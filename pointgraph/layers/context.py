@@ -41,6 +41,8 @@ class Context(Generic[Input]):
     pattern: Pattern
     sources: "Context | None" = None
     """The keys and values, in cross-attention."""
+    draws: list[Tensor] | None = None
+    """What a block has drawn for stochastic depth, and not yet used."""
     is_searched = False
     """Whether the pattern came from the coordinates, which have thereby been checked."""
 

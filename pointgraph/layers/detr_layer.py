@@ -133,9 +133,9 @@ class DetrLayer(nn.Module):
                 rows, weights, biases, pieces = zip(*attention.in_projections(*inputs_of(normed)), strict=True)
                 inputs, chains = [*rows], [*map(fusion.Chain, map(Linears, weights, biases), pieces), chains[1]]
             x, found = fusion.attention_branch(attention.attend, inputs, fusion.Plan(plan.modes, chains), context, x)
-            x = x if self.norm_first else getattr(self, f"norm{index + 1}")(x)
+            x = x if self.norm_first else fusion.call_norm(getattr(self, f"norm{index + 1}"), x)
         x = fusion.mlp_branch(x, plan.chains[-1], plan.modes, None, x, None)
-        return x if self.norm_first else getattr(self, f"norm{len(steps) + 1}")(x), found
+        return x if self.norm_first else fusion.call_norm(getattr(self, f"norm{len(steps) + 1}"), x), found
 
     def extra_repr(self) -> str:
         return f"norm_first={self.norm_first}, batch_first={self.batch_first}"

@@ -17,8 +17,11 @@ from pointgraph import kernels
 from pointgraph.kernels.elementwise import ACTIVATIONS
 from pointgraph.kernels.operands import Linears
 from pointgraph.layers.context import Context
+from pointgraph.layers.epilogues import read_epilogue
+from pointgraph.layers.norms import apply_norm
 from pointgraph.layers.resolvers import Part
 from pointgraph.ops.attention.multihead import Weights
+from pointgraph.ops.epilogue import has_kernel, run_epilogue
 from pointgraph.ops.projection import Kept, add_branch, project
 from pointgraph.runtime.modes import Modes
 from pointgraph.runtime.snapshots import Snapshot
@@ -107,14 +110,45 @@ def mlp_branch(
         linears, kept = Linears(linears.out_weight, linears.out_bias, dropout_p=linears.dropout_p), None
     if chain.scale is None:
         return project(x, linears, modes, residual, row_scale, 1, kept)[0]
-    return add_branch(residual, chain.scale(project(x, linears, modes, kept=kept)[0]), row_scale)
+    # The epilogue's kernel adds the bias too, so that one sum gives the gradients of all vectors.
+    bias_name = "bias" if linears.out_weight is None else "out_bias"
+    bias = getattr(linears, bias_name) if has_kernel(modes) and not linears.dropout_p else None
+    if bias is not None:
+        linears, kept = linears._replace(**{bias_name: None}), None
+    return finish(project(x, linears, modes, kept=kept)[0], chain.scale, modes, bias, None, residual, row_scale)
 
 
-def call(module: Part, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    """`residual + module(x)`, as one operation if that is a linear or an MLP, with or without a norm before it."""
-    if (modes := kernels.read_modes(x)).may_fuse and (chains := _read_chains([parts_of(module)])):
+def finish(
+    x: Tensor,
+    module: Part,
+    modes: Modes,
+    bias: Tensor | None = None,
+    activation: Part | None = None,
+    residual: Tensor | None = None,
+    row_scale: Tensor | None = None,
+) -> Tensor:
+    """`residual + row_scale * activation(module(x + bias))`, for a norm or layer scale that the gate has seen."""
+    name = "identity" if activation is None else _activation_name(activation)
+    if name is None or (operands := read_epilogue(module, x, modes)) is None:
+        x = apply_norm(module, x if bias is None else x + bias.to(x.dtype))
+        return add_branch(residual, x if activation is None else activation(x), row_scale)
+    dtype = operands.dtype if residual is None else torch.promote_types(operands.dtype, residual.dtype)
+    operands = operands._replace(dtype=dtype, bias=bias, activation=name, row_scale=row_scale, residual=residual)
+    return run_epilogue(operands, modes)
+
+
+def call(module: Part, x: Tensor, residual: Tensor | None = None, norm: Part | None = None) -> Tensor:
+    """`residual + norm(module(x))`, fused if `module` is a linear or an MLP, which may start with a norm."""
+    if (modes := kernels.read_modes(x)).may_fuse and (chains := _read_chains([parts_of(module, None, norm)])):
         return mlp_branch(x, chains[0], modes, None, residual, None)
-    return add_branch(residual, module(x), None)
+    return add_branch(residual, module(x) if norm is None else norm(module(x)), None)
+
+
+def call_norm(norm: Part, x: Tensor, activation: Part | None = None) -> Tensor:
+    """`activation(norm(x))`, fused where a kernel can stand in for both."""
+    modes = kernels.read_modes(x)
+    is_stock = modes.may_fuse and has_kernel(modes) and are_stock([norm, activation])
+    return finish(x, norm, modes._replace(may_fuse=is_stock), None, activation)
 
 
 def parts_of(module: Part, norm: Part | None = None, scale: Part | None = None) -> Parts:
@@ -156,7 +190,7 @@ def _have_own_forwards(*kinds: type[nn.Module]) -> bool:
 def _read_chains(parts: Sequence[Parts]) -> list[Chain] | None:
     if not are_stock([module for each in parts for module in each[:7] + each.skipped]):
         return None
-    chains = [chain for each in parts if (chain := _read_chain(each))]
+    chains = [chain for chain in map(_read_chain, parts) if chain is not None]
     return chains if parts and len(chains) == len(parts) else None
 
 

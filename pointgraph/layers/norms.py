@@ -7,8 +7,9 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from pointgraph.inputs.clouds import Clouds
+from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Tokens
-from pointgraph.kernels.operands import dropout_scale
 from pointgraph.layers.resolvers import Part, behind_wrappers
 
 
@@ -49,12 +50,16 @@ def _call(norm: Part, x: Tensor, **keywords: Tensor) -> Tensor:
             each.train()
 
 
-def drop_clouds(p: float, tokens: Tokens) -> Tensor:
-    """Stochastic depth: `(N, 1)` factors that drop a residual branch for whole clouds."""
-    clouds = tokens.clouds
+def drop_clouds(p: float, tokens: Tokens) -> list[Tensor]:
+    """Stochastic depth: for each of two residual branches, `(N, 1)` factors that drop it for whole clouds."""
+    ones, places = shared(_cloud_places, tokens.clouds)
+    return [*torch.native_dropout(ones, p, True)[0].index_select(1, places).unbind()]
+
+
+def _cloud_places(clouds: Clouds) -> tuple[Tensor, Tensor]:
+    """Ones to drop from, and where among them each row finds its cloud's."""
     if (count := clouds.count_if_known(may_wait=False)) is not None:
         places = clouds.batch
     else:  # Counting the clouds would be a host sync, so each takes the draw at its first sorted place.
         count, places = clouds.num_rows, torch.searchsorted(clouds.batch.sort().values, clouds.batch.contiguous())
-    kept = torch.rand(count, 1, device=clouds.device) >= p
-    return (kept.float() * dropout_scale(p)).index_select(0, places)
+    return torch.ones(2, count, 1, dtype=torch.float32, device=clouds.device), places

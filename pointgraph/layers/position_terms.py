@@ -8,20 +8,34 @@ from pointgraph.inputs.pairs import Pair
 from pointgraph.inputs.sharing import shared
 from pointgraph.inputs.tokens import Tokens
 from pointgraph.layers.context import Context
+from pointgraph.layers.epilogues import read_epilogue
 from pointgraph.layers.positions import DistanceEncoding, RelativeEncoding, RotaryEncoding, edge_ends, read_coordinates
 from pointgraph.ops.attention.multihead import EdgeTerms
-from pointgraph.ops.positions import Fade, fade
+from pointgraph.ops.epilogue import run_epilogue
+from pointgraph.ops.positions import Fade, fade, rotate
 from pointgraph.runtime.modes import Modes
 
 
-def rotate_heads(module: nn.Module, context: Context, modes: Modes, query: Tensor, key: Tensor) -> Pair[Tensor]:
-    """Apply a rotary encoding within a layer."""
+def rotate_heads(
+    module: nn.Module, norms: Pair[nn.Module | None], context: Context, modes: Modes, query: Tensor, key: Tensor
+) -> Pair[Tensor]:
+    """Apply the queries' and the keys' `norms`, and then a rotary encoding, within a layer."""
     if context.given.edge_shift is not None:
         raise ValueError("rotary positions belong to points, so they cannot take `edge_shift`; use 'relative'")
-    key_pos, query_pos = _coordinates(context)
+    (key_pos, query_pos), tables = _coordinates(context), None
     if modes.may_fuse and type(module) is RotaryEncoding:
-        return module.rotate(query, key, query_pos, key_pos, modes)
-    return module(query, key, (key_pos, query_pos) if context.sources else query_pos)
+        tables = module.tables(query, query_pos, key_pos)
+    query = norm_and_rotate(query, norms[0], tables and tables[0], modes)
+    key = norm_and_rotate(key, norms[1], tables and tables[1], modes)
+    return (query, key) if tables else module(query, key, (key_pos, query_pos) if context.sources else query_pos)
+
+
+def norm_and_rotate(heads: Tensor, norm: nn.Module | None, table: Tensor | None, modes: Modes) -> Tensor:
+    """`(N, h, d)` heads after their norm and their rotation, either of which may be absent."""
+    if norm is not None and (operands := read_epilogue(norm, heads, modes)):
+        return run_epilogue(operands._replace(dtype=heads.dtype, table=table), modes)
+    heads = heads if norm is None else norm(heads).to(heads.dtype)
+    return heads if table is None else rotate(heads, table, modes)
 
 
 def encoded_edges(module: nn.Module, context: Context, modes: Modes, dtype: torch.dtype) -> EdgeTerms:

@@ -53,14 +53,14 @@ class RotaryEncoding(nn.Module):
                     f"`query` and `key` must have shape ({points.shape[0]}, heads, an even size), a row for each of "
                     f"`pos`, got {tuple(query.shape)} and {tuple(key.shape)}"
                 )
-        return self.rotate(query, key.to(query.dtype), query_pos, key_pos, read_modes(query))
+        (query_table, key_table), modes = self.tables(query, query_pos, key_pos), read_modes(query)
+        return rotate(query, query_table, modes), rotate(key.to(query.dtype), key_table, modes)
 
-    def rotate(self, query: Tensor, key: Tensor, query_pos: Tensor, key_pos: Tensor, modes: Modes) -> Pair[Tensor]:
-        """`forward` on checked tensors."""
-        settings = self.length_scale, self.span, query.shape[1], query.shape[2], query.dtype
+    def tables(self, like: Tensor, query_pos: Tensor, key_pos: Tensor) -> Pair[Tensor]:
+        """The cosines and sines for heads `like` these, at the queries and at the keys."""
+        settings = self.length_scale, self.span, like.shape[1], like.shape[2], like.dtype
         table = shared(_rotary_table, query_pos, *settings)
-        key_table = table if key_pos is query_pos else _rotary_table(key_pos, *settings)
-        return rotate(query, table, modes), rotate(key, key_table, modes)
+        return table, table if key_pos is query_pos else _rotary_table(key_pos, *settings)
 
     def extra_repr(self) -> str:
         return f"length_scale={self.length_scale}, span={self.span}"

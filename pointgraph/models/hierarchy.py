@@ -46,7 +46,7 @@ class Level:
 
     def unpool(self, x: Tensor) -> Tensor:
         """Give each of the finer points its voxel's row of `x`."""
-        return x if self.voxels is None else x.index_select(0, self.voxels.index)
+        return x if self.voxels is None else self.voxels.unpool(x)
 
     def pooled(self, x: Tensor) -> Pooled:
         """These points with the features `x`."""

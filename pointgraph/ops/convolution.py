@@ -8,8 +8,8 @@ from pointgraph import kernels
 from pointgraph.geometry.taps import Taps
 from pointgraph.kernels.operands import Convolution, Results, precise_dtype
 from pointgraph.kernels.operation import Operation
+from pointgraph.ops.casts import cast_together
 from pointgraph.runtime.checks import check_device, check_float_tensor, describe
-from pointgraph.runtime.modes import autocast_dtype
 
 
 def _plain(operands: Convolution) -> Results:
@@ -38,8 +38,8 @@ def convolve(x: Tensor, taps: Taps, weight: Tensor, bias: Tensor | None = None) 
     """`(N, out)` from `(N, in)` features and an `(out, k, k, k, in)` weight. See `VoxelConv`."""
     _check_shapes(x, taps, weight, bias)
     modes = kernels.read_modes(weight)
-    if modes.autocast_dtype is not None:
-        x, weight, bias = _autocast(x), _autocast(weight), None if bias is None else _autocast(bias)
+    if modes.autocast_dtype is not None and x.dtype is not torch.float64:
+        x, weight, bias = cast_together(modes.autocast_dtype, x, weight, bias)  # type: ignore[assignment]
     for name, tensor in ("weight", weight), ("bias", bias):
         if tensor is not None and tensor.dtype != x.dtype:
             raise TypeError(f"`x` is {x.dtype} but `{name}` is {tensor.dtype}; convert one, or use autocast")
@@ -48,10 +48,6 @@ def convolve(x: Tensor, taps: Taps, weight: Tensor, bias: Tensor | None = None) 
     (out,) = _convolution(operands, kernel if kernel and kernel.serves(operands) else None, modes)
     assert out is not None
     return out
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(autocast_dtype(tensor) or tensor.dtype)
 
 
 def _check_shapes(x: Tensor, taps: Taps, weight: Tensor, bias: Tensor | None) -> None:

@@ -1,6 +1,7 @@
 """The arithmetic of position encodings."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from pointgraph.kernels.operands import Offsets, Results, Rotation, Turns
 from pointgraph.kernels.operation import Operation
 from pointgraph.patterns import Graph
 from pointgraph.runtime.checks import check_device, check_float_tensor, require
-from pointgraph.runtime.modes import Modes
+from pointgraph.runtime.devices import outside_inference_mode
+from pointgraph.runtime.modes import Modes, is_transformed
 
 
 @dataclass(eq=False)
@@ -61,7 +63,8 @@ def _plain_turns(operands: Turns) -> Results:
     return [torch.stack([angles.cos(), angles.sin()], dim=2)]
 
 
-def _plain_rotation(operands: Rotation) -> Results:
+def plain_rotation(operands: Rotation) -> list[Tensor]:
+    """See `Rotation`."""
     x, table = operands
     even, odd, cos, sin = x[:, :, 0::2], x[:, :, 1::2], table[:, :, 0::2], table[:, :, 1::2]
     return [torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).reshape(x.shape).to(x.dtype)]
@@ -80,14 +83,23 @@ def _lifted(offsets: Tensor) -> Tensor:
 
 
 _turns = Operation("turns", Turns, kernels.turns, _plain_turns)
-_rotation = Operation("rotate", Rotation, kernels.rotation, _plain_rotation)
+_rotation = Operation("rotate", Rotation, kernels.rotation, plain_rotation)
 _offsets = Operation("offset_features", Offsets, kernels.offsets, _plain_offsets)
+
+
+def _as_tensor(rates: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(rates, dtype=widest_float(device), device=device)
+
+
+_kept_rates = lru_cache(maxsize=4096)(outside_inference_mode(_as_tensor))
+"""Copying them from the host in each call would be a host sync, which a CUDA graph cannot capture."""
 
 
 def turns(pos: Tensor, rates: list[float], dtype: torch.dtype) -> Tensor:
     """See `Turns`. The angles are too large for float32."""
-    on_host = torch.tensor(rates, dtype=widest_float(pos.device), device="cpu")
-    modes, operands = kernels.read_modes(pos), Turns(pos, on_host.to(pos.device, non_blocking=True), dtype)
+    modes = kernels.read_modes(pos)
+    is_lasting = not modes.is_watched and not is_transformed()
+    operands = Turns(pos, (_kept_rates if is_lasting else _as_tensor)(tuple(rates), pos.device), dtype)
     (out,) = _turns(operands, getattr(modes.kernels, "turns", None), modes)  # Only GPUs have this kernel.
     assert out is not None
     return out

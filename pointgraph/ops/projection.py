@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from pointgraph import kernels
 from pointgraph.kernels.elementwise import ACTIVATIONS, apply, draw_seeds, seeded_dropout
+from pointgraph.kernels.errors import KernelError
 from pointgraph.kernels.operands import Linears, Projection, Results
 from pointgraph.kernels.operation import Operation
 from pointgraph.runtime.modes import Modes, autocast_dtype, needs_grad
@@ -37,8 +38,11 @@ def project(
     width = (linears.weight if linears.out_weight is None else linears.out_weight).shape[0]
     rows_fit = residual is None or residual.shape == (x.shape[0], width)
     is_plain_call = row_scale is None and not linears.dropout_p and not linears.hidden_dropout_p
-    if kernel and rows_fit and is_plain_call and not torch.is_grad_enabled():
-        return kernel.infer(x, residual)
+    if kernel and rows_fit and is_plain_call and not torch.is_grad_enabled() and kernel.infer:
+        try:
+            return kernel.infer(x, residual)
+        except KernelError:
+            pass  # The operation below meets it again, and goes on without the kernel.
 
     is_mlp, adds_input = linears.out_weight is not None, residual is x
     trains = not is_mlp or needs_grad(x, *linears[:4], linears.out_weight, linears.out_bias)
@@ -65,7 +69,8 @@ def _is_column(row_scale: Tensor, rows: int) -> bool:
 
 def _bind(kernel: ModuleType | None, operands: Projection) -> ModuleType | None:
     """`kernel` for these parameters and any number of rows, if it offers that. `infer` then skips autograd too."""
-    are_ordinary = all(each is None or type(each) in ORDINARY_TENSORS for each in (operands.x, operands.residual))
+    residual = operands.x if operands.residual is None else operands.residual
+    are_ordinary = type(operands.x) in ORDINARY_TENSORS and type(residual) in ORDINARY_TENSORS
     return kernel.bind(operands) if kernel and hasattr(kernel, "bind") and are_ordinary else None
 
 

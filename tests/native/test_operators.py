@@ -9,14 +9,17 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import pointgraph as pg
+from pointgraph.geometry.voxels import voxelize
 from pointgraph.kernels import read_modes
 from pointgraph.kernels.cpu.runtime.jit import Kernel
-from pointgraph.kernels.operands import Linears
+from pointgraph.kernels.operands import Epilogue, Linears
+from pointgraph.ops.epilogue import run_epilogue
 from pointgraph.ops.projection import project
 from tests import cases
 from tests.reference import DIM, close, gradients, ragged, same_with_gradients
 from tests.voxels import occupied
 
+ONLY_ON_GPUS = "turns", "epilogue", "epilogue_backward", "unpool", "unpool_backward"
 NAMES = sorted(name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("pointgraph::"))
 
 
@@ -61,16 +64,20 @@ def test_no_kernel_runs_outside_an_operator(monkeypatch, device):
 def checked_operators():
     for name in NAMES:
         if name not in ("offset_features_backward", "turns_backward"):  # Their gradients are the plain ones.
-            yield pytest.param(name, marks=[pytest.mark.triton] * (name == "turns"))
+            yield pytest.param(name, marks=[pytest.mark.triton] * (name in ONLY_ON_GPUS))
 
 
 @pytest.mark.parametrize("name", list(checked_operators()))
 def test_opcheck(name, request):
     with Calls() as mode:
-        if request.node.get_closest_marker("triton"):  # Only GPUs have this kernel.
+        if request.node.get_closest_marker("triton"):  # Only GPUs have these kernels.
             request.getfixturevalue("triton_kernels")
             x, pos, _ = ragged([9])
             pg.RotaryEncoding()(*[x.view(9, 2, 8)] * 2, pos)
+            scale = torch.randn(DIM, requires_grad=True)
+            normed = run_epilogue(Epilogue(x.requires_grad_(), x.dtype, eps=1e-5, scale=scale), read_modes(x))
+            voxels = voxelize(pos, 0.5)
+            voxels.unpool(normed[: len(voxels.first)]).sum().backward()
         else:
             use_everything()
     _, _, batch = ragged([3, 4], shuffle=True)

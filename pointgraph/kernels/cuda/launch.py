@@ -17,7 +17,7 @@ from triton.backends.compiler import BaseBackend
 from triton.compiler import CompiledKernel, make_backend
 
 from pointgraph.kernels.errors import KernelError
-from pointgraph.kernels.memory import in_memory
+from pointgraph.kernels.memory import all_in_memory, in_memory
 
 TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 PROGRAMS_TO_FILL = 512
@@ -117,6 +117,11 @@ def packed(tensor: Tensor | None) -> Tensor | None: ...
 def packed(tensor: Tensor | None) -> Tensor | None:
     """`tensor` as a kernel reads it: contiguous, and really in memory."""
     return None if tensor is None else in_memory(tensor).contiguous()
+
+
+def all_packed(*tensors: Tensor | None) -> list[Tensor | None]:
+    """`packed` of each."""
+    return [tensor if tensor is None else tensor.contiguous() for tensor in all_in_memory(tensors)]
 
 
 def strided(tensor: Tensor) -> Tensor:

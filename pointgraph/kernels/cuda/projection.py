@@ -5,7 +5,8 @@ written for each program and added afterwards, so there are no atomics.
 """
 
 import sys
-from types import ModuleType
+from functools import lru_cache
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointgraph.kernels.cuda import launch
-from pointgraph.kernels.cuda.launch import TYPES, block, has_tensor_cores, packed, strided
-from pointgraph.kernels.cuda.tiles import dropout_factors, own_rows, read, row_sums, write
+from pointgraph.kernels.cuda import launch, wide
+from pointgraph.kernels.cuda.launch import TYPES, all_packed, block, has_tensor_cores, packed, strided
+from pointgraph.kernels.cuda.steps import activate, drop, normalise, normalise_backward, vector
+from pointgraph.kernels.cuda.tiles import own_rows, read, write
 from pointgraph.kernels.memory import joined
 from pointgraph.kernels.operands import Gradients, Projection, Results
 
@@ -72,13 +74,8 @@ class _Grads(NamedTuple):
 
 
 @triton.jit
-def _vector(base, column, SIZE: tl.constexpr):
-    return tl.load(base + column, column < SIZE, 0).to(tl.float32)[None, :]
-
-
-@triton.jit
 def _plus_bias(values, bias, column, SIZE: tl.constexpr):
-    return values if bias is None else values + _vector(bias, column, SIZE)
+    return values if bias is None else values + vector(bias, column, SIZE)
 
 
 @triton.jit
@@ -91,10 +88,7 @@ def _matrix(weight, output, input, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, 
 def _unit(inputs, row, real, eps, S: tl.constexpr):
     """The norm's plain result, and 1 / deviation."""
     x = read(inputs.x, row * S.inputs, real, S.inputs, S.input_block).to(tl.float32)
-    if S.centres:
-        x = tl.where(tl.arange(0, S.input_block)[None, :] < S.inputs, x - row_sums(x) / S.inputs, 0)
-    inverse = tl.rsqrt(tl.where(real, row_sums(x * x) / S.inputs + eps, 1))
-    return x * inverse, inverse
+    return normalise(x, real, eps, S.inputs, S.centres)
 
 
 @triton.jit
@@ -102,44 +96,15 @@ def _normed(inputs, row, real, eps, S: tl.constexpr):
     if S.has_norm:
         x, channel = _unit(inputs, row, real, eps, S)[0], tl.arange(0, S.input_block)
         if inputs.norm_weight is not None:
-            x *= _vector(inputs.norm_weight, channel, S.inputs)
+            x *= vector(inputs.norm_weight, channel, S.inputs)
         return _plus_bias(x, inputs.norm_bias, channel, S.inputs).to(S.product)
     else:
         return read(inputs.x, row * S.inputs, real, S.inputs, S.input_block).to(S.product)
 
 
 @triton.jit
-def _activate(x, S: tl.constexpr):
-    """The value and the slope."""
-    if S.activation == "identity":
-        return x, tl.full(x.shape, 1, tl.float32)
-    elif S.activation == "relu":
-        return tl.where(x < 0, 0, x), (x > 0).to(tl.float32)
-    else:
-        if S.activation == "gelu":  # Abramowitz and Stegun's 7.1.26 gives the tail within 1e-7.
-            t, bell = 1 / (1 + 0.2316419 * tl.abs(x)), tl.exp2(x * x * -0.72134752)
-            tail = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
-            gate, slope = tl.where(x < 0, tail * bell, 1 - tail * bell), bell * 0.39894228
-        elif S.activation == "silu":
-            gate = tl.sigmoid(x)
-            slope = gate * (1 - gate)
-        else:
-            gate = tl.sigmoid(x * (1.59576912 + 0.07135482 * x * x))
-            slope = gate * (1 - gate) * (1.59576912 + 0.21406445 * x * x)
-        return x * gate, gate + x * slope
-
-
-@triton.jit
-def _drop(values, seeds, p, row, count, column, SIZE: tl.constexpr):
-    if seeds is not None:
-        column_seeds = tl.load(seeds + count + column, column < SIZE, 0)[None, :]
-        values *= dropout_factors(tl.load(seeds + row, row < count, 0), column_seeds, p)
-    return values
-
-
-@triton.jit
 def _scale_branch(values, inputs, p, row, count, column, S: tl.constexpr):
-    values = _drop(values, inputs.seeds, p, row, count, column, S.width)
+    values = drop(values, inputs.seeds, p, row, count, column, S.width)
     return values if inputs.row_scale is None else values * tl.load(inputs.row_scale + row, row < count, 0)
 
 
@@ -173,8 +138,8 @@ def _forward(inputs, residual, pieces, count, eps, hidden_p, p, S: tl.constexpr)
         total, output = tl.full([S.rows, S.output_block], 0, tl.float32), tl.arange(0, S.output_block)
         for first in range(0, S.hidden, S.step):
             column = first + tl.arange(0, S.step)
-            active = _activate(_first_product(normed, inputs, column, S), S)[0]
-            active = _drop(active, inputs.hidden_seeds, hidden_p, row, count, column, S.hidden).to(S.product)
+            active = activate(_first_product(normed, inputs, column, S), S.activation)[0]
+            active = drop(active, inputs.hidden_seeds, hidden_p, row, count, column, S.hidden).to(S.product)
             weight = _matrix(inputs.out_weight, output[None, :], column[:, None], S.width, S.hidden, S)
             total = tl.dot(active, weight, total, input_precision=S.precision)
         _finish(
@@ -220,11 +185,11 @@ def _backward(inputs, grad_pieces, grads, count, eps, hidden_p, p, STRIDES: tl.c
             column = first + tl.arange(0, S.step)
             weight = _matrix(inputs.weight, column[:, None], channel[None, :], S.hidden, S.inputs, S)
             hidden = tl.dot(normed, tl.trans(weight), input_precision=S.precision)
-            active, slope = _activate(_plus_bias(hidden, inputs.bias, column, S.hidden), S)
+            active, slope = activate(_plus_bias(hidden, inputs.bias, column, S.hidden), S.activation)
             out_weight = _matrix(inputs.out_weight, output[:, None], column[None, :], S.width, S.hidden, S)
             grad = tl.dot(branch, out_weight, input_precision=S.precision) * slope
-            active = _drop(active, inputs.hidden_seeds, hidden_p, row, count, column, S.hidden)
-            grad = _drop(grad, inputs.hidden_seeds, hidden_p, row, count, column, S.hidden)
+            active = drop(active, inputs.hidden_seeds, hidden_p, row, count, column, S.hidden)
+            grad = drop(grad, inputs.hidden_seeds, hidden_p, row, count, column, S.hidden)
             _keep(grads.active, None, active, row, count, column, column < S.hidden, S.hidden)
             _keep(grads.hidden, bias_sums, grad, row, count, column, column < S.hidden, S.hidden)
             total = tl.dot(grad.to(S.product), weight, total, input_precision=S.precision)
@@ -233,87 +198,114 @@ def _backward(inputs, grad_pieces, grads, count, eps, hidden_p, p, STRIDES: tl.c
         _keep(None, sums, total * unit, row, count, channel, channel < S.inputs, S.inputs)
         _keep(None, sums + S.inputs, total, row, count, channel, channel < S.inputs, S.inputs)
         if inputs.norm_weight is not None:
-            total *= _vector(inputs.norm_weight, channel, S.inputs)
-        removed = unit * row_sums(total * unit)
-        if S.centres:
-            removed += row_sums(total)
-        total = (total - removed / S.inputs) * inverse
+            total *= vector(inputs.norm_weight, channel, S.inputs)
+        total = normalise_backward(total, unit, inverse, S.inputs, S.centres)
     if S.adds_input:
         total += read(grad_pieces[0], row * STRIDES[0], real, S.inputs, S.input_block).to(tl.float32)
     write(grads.x, row * S.inputs, real, total, S.inputs)
 
 
 def choose(operands: Projection, must_run: bool = False) -> ModuleType | None:
-    """This file, if it should beat cuBLAS and torch's norm."""
+    """This file for narrow layers, and `wide` for others, unless torch's own operations are as good."""
     x, limit = operands.x, MAX_WIDTHS.get(operands.cast or operands.x.dtype, 0)
-    fits = x.shape[1] <= limit and (operands.out_weight is None or operands.width <= limit)
-    return _THIS_FILE if must_run or (fits and has_tensor_cores(x.device)) else None
+    if not must_run and not has_tensor_cores(x.device):
+        return None
+    if x.shape[1] <= limit and (operands.out_weight is None or operands.width <= limit):
+        return _THIS_FILE
+    return wide if must_run or wide.serves(operands) else None
 
 
 def _shape(operands: Projection, step: int) -> _Shape:
-    inputs, hidden, width = operands.x.shape[1], operands.weight.shape[0], operands.width
-    dtype, piece = operands.cast or operands.x.dtype, width // operands.pieces
-    step = min(step, block(hidden // operands.pieces, 16), 32 if dtype is torch.float32 or piece % 64 == 32 else 64)
+    (hidden, inputs), options = operands.weight.shape, (operands.centres, operands.adds_input, operands.activation)
+    dtype, has_norm = operands.cast or operands.x.dtype, operands.norm_eps is not None
+    return _fit_shape(dtype, inputs, hidden, operands.width, operands.pieces, step, (has_norm, *options))
+
+
+@lru_cache(maxsize=1024)
+def _fit_shape(
+    dtype: torch.dtype,
+    inputs: int,
+    hidden: int,
+    width: int,
+    pieces: int,
+    step: int,
+    options: tuple[bool, bool, bool, str],
+) -> _Shape:
+    piece = width // pieces
+    step = min(step, block(hidden // pieces, 16), 32 if dtype is torch.float32 or piece % 64 == 32 else 64)
     sizes = inputs, block(inputs, 16), hidden, width, block(width, 16), piece
-    options = operands.norm_eps is not None, operands.centres, operands.adds_input, operands.activation
     return _Shape(*sizes, *options, TYPES[dtype], launch.product_precision(dtype), _ROWS, step)
 
 
-def _weights(operands: Projection, narrowed: Tensor | None) -> list[Tensor | None]:
-    """The two weights as the kernel gets them: their own, or as they lie one after the other in `narrowed`."""
-    first, second = operands.weight, operands.out_weight
-    if narrowed is None:
-        return [packed(first), packed(second)]
-    narrowed = narrowed.contiguous()
-    return [
-        narrowed[: first.numel()].view(first.shape),
-        None if second is None else narrowed[first.numel() :].view(second.shape),
-    ]
+def _inputs(operands: Projection, narrowed: Tensor | None) -> _Inputs:
+    """The weights are their own, or those that lie one after the other in `narrowed`."""
+    weight, out_weight = operands.weight, operands.out_weight
+    if narrowed is not None:
+        weight, out_weight = wide.split(narrowed, weight, out_weight)
+    vectors = operands.bias, operands.out_bias, operands.norm_weight, operands.norm_bias
+    per_row = operands.hidden_seeds, operands.seeds, operands.row_scale
+    return _Inputs._make(all_packed(operands.x, weight, out_weight, *vectors, *per_row))
 
 
-def _inputs(operands: Projection, weights: list[Tensor | None]) -> _Inputs:
-    return _Inputs._make(
-        [packed(operands.x), *weights, *[packed(getattr(operands, name)) for name in _Inputs._fields[3:]]]
-    )
+def _numbers(operands: Projection) -> tuple[float, float, float]:
+    return operands.norm_eps or 0.0, float(operands.hidden_dropout_p), float(operands.dropout_p)
 
 
-def _numbers(operands: Projection) -> tuple[int, float, float, float]:
-    return operands.x.shape[0], operands.norm_eps or 0.0, float(operands.hidden_dropout_p), float(operands.dropout_p)
+def _is_narrowed(operands: Projection) -> bool:
+    size = operands.weight.numel() + (0 if operands.out_weight is None else operands.out_weight.numel())
+    return operands.cast is not None and size >= _NARROWED_FROM
 
 
 def allocate(operands: Projection) -> Results:
     """In place of the hidden layer, the first result keeps the weights as autocast narrows them."""
-    size = operands.weight.numel() + (0 if operands.out_weight is None else operands.out_weight.numel())
-    narrowed = (
-        None if operands.cast is None or size < _NARROWED_FROM else operands.x.new_empty(size, dtype=operands.cast)
-    )
-    return [narrowed, *operands.allocate(with_hidden=False)[1:]]
+    results = operands.allocate()
+    if _is_narrowed(operands):
+        results[0] = operands.x.new_empty(wide.joint_size(operands.weight, operands.out_weight), dtype=operands.cast)
+    return results
 
 
 def forward(operands: Projection, results: Results) -> None:
-    weights, is_mlp = _weights(operands, results[0]), operands.out_weight is not None
-    for narrow, weight in zip(weights, (operands.weight, operands.out_weight), strict=True):
-        if results[0] is not None and narrow is not None and weight is not None:
-            narrow.copy_(weight.detach())
-    inputs, shape = _inputs(operands, weights), _shape(operands, 32 if is_mlp else 64)
-    residual = inputs.x if operands.adds_input else packed(operands.residual)
-    arguments = inputs, residual, tuple(results[1:]), *_numbers(operands), shape
-    launch.launch(_forward, triton.cdiv(inputs.x.shape[0], _ROWS), inputs.x, *arguments, num_stages=3 if is_mlp else 1)
+    inputs, residual = _inputs(operands, results[0]), operands.x if operands.adds_input else operands.residual
+    if results[0] is not None:
+        wide.narrow([inputs.weight, inputs.out_weight], [operands.weight, operands.out_weight])
+    _launch_forward(inputs, residual, tuple(results[1:]), _numbers(operands), _forward_shape(operands))
+
+
+def _forward_shape(operands: Projection) -> _Shape:
+    return _shape(operands, 64 if operands.out_weight is None else 32)
+
+
+def _launch_forward(
+    inputs: _Inputs, residual: Tensor | None, pieces: Results, numbers: tuple[float, ...], shape: _Shape
+) -> None:
+    count, stages = inputs.x.shape[0], 1 if inputs.out_weight is None else 3
+    arguments = inputs, inputs.x if shape.adds_input else packed(residual), pieces, count, *numbers, shape
+    launch.launch(_forward, -(-count // _ROWS), inputs.x, *arguments, num_stages=stages)
+
+
+def bind(operands: Projection) -> SimpleNamespace | None:
+    """This file, with an `infer` that has read the parameters already; or `None` if one has to be copied."""
+    parameters = _inputs(operands, None)[1:7]
+    if any(each is not None and not any(each is given for given in operands) for each in parameters):
+        return None
+    numbers, shape, pieces = _numbers(operands), _forward_shape(operands), range(operands.pieces)
+    dtype = operands.result_dtype()
+
+    def infer(x: Tensor, residual: Tensor | None) -> tuple[Tensor, ...]:
+        results = tuple([x.new_empty(x.shape[0], shape.piece, dtype=dtype) for _ in pieces])
+        _launch_forward(_Inputs._make((packed(x), *parameters, None, None, None)), residual, results, numbers, shape)
+        return results
+
+    functions = SimpleNamespace(SAVED=SAVED, allocate=allocate, forward=forward, backward=backward)
+    functions.infer = None if _is_narrowed(operands) else infer
+    return functions
 
 
 def backward(operands: Projection, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:
-    inputs, shape = _inputs(operands, _weights(operands, saved[0])), _shape(operands, 64)
-    x, dtype, pieces = (
-        inputs.x,
-        operands.cast or inputs.x.dtype,
-        [strided(grad) for grad in operands.grad_pieces(grad_results)],
-    )
-    count, is_mlp, learns, learns_out = (
-        x.shape[0],
-        inputs.out_weight is not None,
-        "weight" in wanted,
-        "out_weight" in wanted,
-    )
+    inputs, shape = _inputs(operands, saved[0]), _shape(operands, 64)
+    x, dtype, pieces = inputs.x, operands.cast or inputs.x.dtype, [*map(strided, operands.grad_pieces(grad_results))]
+    count, is_mlp = x.shape[0], inputs.out_weight is not None
+    learns, learns_out = "weight" in wanted, "out_weight" in wanted
     # Attention leaves the gradients of queries, keys and values side by side, so they often need no copy.
     is_unchanged = pieces[0].dtype is dtype and inputs.seeds is None and inputs.row_scale is None
     whole = joined(pieces) if is_unchanged else None
@@ -321,7 +313,7 @@ def backward(operands: Projection, saved: Results, grad_results: Results, wanted
     def buffer(is_needed: bool, width: int) -> Tensor | None:
         return x.new_empty(count, width, dtype=dtype) if is_needed else None
 
-    programs, sizes = triton.cdiv(count, _ROWS), [shape.inputs, shape.inputs, shape.hidden, shape.width]
+    programs, sizes = -(-count // _ROWS), [shape.inputs, shape.inputs, shape.hidden, shape.width]
     grads = _Grads(
         x=torch.empty_like(x),
         sums=x.new_empty(programs, sum(sizes), dtype=torch.float32),
@@ -330,23 +322,16 @@ def backward(operands: Projection, saved: Results, grad_results: Results, wanted
         active=buffer(learns_out, shape.hidden),
         branch=buffer(learns_out and whole is None, shape.width),
     )
-    strides = tuple(piece.stride(0) for piece in pieces)
-    launch.launch(
-        _backward, programs, x, inputs, tuple(pieces), grads, *_numbers(operands), strides, shape, num_stages=2
-    )
-    named, vectors = {"x": grads.x}, ("norm_weight", "norm_bias", "bias", "out_bias")
-    if any(name in wanted for name in vectors):
-        named |= zip(vectors, grads.sums.sum(0).split_with_sizes(sizes), strict=True)
+    strides = tuple([piece.stride(0) for piece in pieces])
+    arguments = inputs, tuple(pieces), grads, count, *_numbers(operands), strides, shape
+    launch.launch(_backward, programs, x, *arguments, num_stages=2)
+    named = {"x": grads.x}
+    if not set(wide.VECTORS).isdisjoint(wanted):
+        named |= zip(wide.VECTORS, grads.sums.sum(0).split_with_sizes(sizes), strict=True)
     if learns:
-        named["weight"] = _weight_gradient(
-            whole if grads.hidden is None else grads.hidden, x if grads.normed is None else grads.normed, operands
-        )
+        grad, source = whole if grads.hidden is None else grads.hidden, x if grads.normed is None else grads.normed
+        named["weight"] = wide.weight_gradient(grad, source, operands)
     if grads.active is not None:
-        named["out_weight"] = _weight_gradient(whole if grads.branch is None else grads.branch, grads.active, operands)
+        branch = whole if grads.branch is None else grads.branch
+        named["out_weight"] = wide.weight_gradient(branch, grads.active, operands)
     return named
-
-
-def _weight_gradient(grad: Tensor | None, x: Tensor, operands: Projection) -> Tensor:
-    assert grad is not None
-    with torch.autocast(x.device.type, enabled=False):
-        return grad.t() @ x if operands.cast is None else torch.mm(grad.t(), x, out_dtype=operands.weight.dtype)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from pointgraph.geometry.taps import Taps
 from pointgraph.layers import RotaryEncoding, TransformerBlock, VoxelConv, fusion
 from pointgraph.layers.context import Arguments, Context
-from pointgraph.layers.norms import apply_norm
 from pointgraph.models.hierarchy import Level
 from pointgraph.models.ptv3.grid import STEM_SIZE
 from pointgraph.models.ptv3.variants import Variant
@@ -73,7 +72,7 @@ class Transition(nn.Module):
         """Project `x`. On the way `into` a coarser level, each voxel takes its maximum before the norm."""
         x = fusion.call(self.linear, x) if taps is None else self.linear(x, taps)
         x = x if into is None or into.voxels is None else into.voxels.reduce(x, "max")
-        return self.act(apply_norm(self.norm, x))
+        return fusion.call_norm(self.norm, x, self.act)
 
 
 class BranchBlock(TransformerBlock):
@@ -101,7 +100,7 @@ class ConvBlock(nn.Module):
 
     def forward(self, x: Tensor, source: Tensor, taps: Taps) -> Tensor:
         """Add the convolution of `source`, which is mostly `x` itself."""
-        return x + self.norm(fusion.call(self.linear, self.conv(source, taps)))
+        return fusion.call(self.linear, self.conv(source, taps), residual=x, norm=self.norm)
 
 
 class SerializedStage(Stage):
@@ -147,7 +146,7 @@ class SerializedStage(Stage):
             if self.plan.convolves:
                 x, source = self.call(self.convs[index], x, x if source is None else source, level.parts["taps"]), None
             else:
-                x = self.norms[index](x)
+                x = fusion.call_norm(self.norms[index], x)
             if self.plan.attends:
                 out = self.call(self.blocks[index], x, patterns[index % len(patterns)], pos=pos)
                 x, source = out if isinstance(out, tuple) else (out, None)

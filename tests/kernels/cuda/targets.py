@@ -21,7 +21,7 @@ def use_driver(monkeypatch, target):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from pointgraph.kernels.cuda import convolution, group_attention
+    from pointgraph.kernels.cuda import convolution, group_attention, projection
 
     is_amd = target.startswith("gfx")
     gpu = (
@@ -47,7 +47,8 @@ def use_driver(monkeypatch, target):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(torch.version, "hip", "7.0" if is_amd else None)
     monkeypatch.setattr("pointgraph.kernels.cuda.launch._kept", {})
-    for module, name in (convolution, "_output_shape"), (convolution, "_gradient_shape"), (group_attention, "_shape"):
+    shapes = (convolution, "_output_shape"), (convolution, "_gradient_shape"), (group_attention, "_shape")
+    for module, name in *shapes, (projection, "_fit_shape"):
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)  # Their caches assume one vendor.
     return driver
 

@@ -11,7 +11,7 @@ from pointgraph import kernels
 from pointgraph.geometry.segments import reduce_segments
 from pointgraph.kernels.operands import Layout, Sampling, Search
 from pointgraph.layers.convolution import VoxelConv
-from pointgraph.layers.fusion import call
+from pointgraph.layers.fusion import call, call_norm
 from tests.kernels.cuda.targets import MOST_SHARED_BYTES, first_loop_with_exponentials, spilled_bytes, use_driver
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
@@ -265,3 +265,20 @@ def test_the_other_kernels(built, target, dtype):
         "rotation",
         "offsets",
     }
+
+
+@each_gpu
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 384), (torch.float32, 144)], ids=str)
+def test_the_epilogues_of_a_wide_block(built, target, dtype, width):
+    options = {"qkv_bias": True, "qk_norm": True, "pos_encoding": "rope", "dropout": 0.1, "drop_path": 0.1}
+    block = pg.TransformerBlock(width, width // 16, layer_scale=0.1 if dtype is torch.float32 else None, **options)
+    train(block, dtype, torch.randint(64, (2, 99)), pos=torch.rand(64, 3), autocast=dtype is not torch.float32)
+    assert names(built, "epilogue") == {"_forward", "_backward"}
+    assert not any(build.spilled_bytes for build in built if build.name.startswith("epilogue"))
+
+
+@each_gpu
+def test_the_widest_norm(built, target):
+    norm = torch.nn.LayerNorm(4096)
+    call_norm(norm, torch.randn(9, 4096), torch.nn.GELU()).sum().backward()
+    assert names(built, "epilogue") == {"_forward", "_backward"} and not any(build.spilled_bytes for build in built)
