@@ -36,7 +36,7 @@ LAUNCHES = {aten.cumsum: 2, aten.repeat_interleave: 4, aten.diag_embed: 2, aten.
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.waits, self.launches = [], []
+        self.waits, self.launches, self.from_host = [], [], 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         keywords, name = keywords or {}, function.overloadpacket
@@ -45,6 +45,7 @@ class Recorder(TorchDispatchMode):
         )
         if name in WAITS or by_mask or (name is aten.repeat_interleave and keywords.get("output_size") is None):
             self.waits.append(str(name))
+        self.from_host += name is aten.lift_fresh and arguments[0].dim() > 0
         if not function.is_view and name not in FREE:
             self.launches += [str(name)] * (arguments[0].itemsize + 4 if name is aten.sort else LAUNCHES.get(name, 1))
         return function(*arguments, **keywords)

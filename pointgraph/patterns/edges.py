@@ -106,7 +106,7 @@ def _raise_on_bad_edge(
             )
 
 
-@index_operator(_fake_groups)
+@index_operator(_fake_groups, syncs=False)
 def group_edges(edges: Tensor, side: int, num_nodes: int) -> list[Tensor]:
     """The `Adjacency` of checked `edges`, grouped by the node in row `side`."""
     if kernel := kernels.find(kernels.edges, edges):

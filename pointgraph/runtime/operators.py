@@ -14,11 +14,12 @@ ORDINARY_TENSORS = Tensor, torch.nn.Parameter
 
 
 def index_operator(
-    fake: Callable[..., list[Tensor]],
+    fake: Callable[..., list[Tensor]], syncs: bool = True
 ) -> Callable[[Callable[Arguments, list[Tensor]]], Callable[Arguments, list[Tensor]]]:
     """Decorator for a function that reads values and returns indices, which have no gradient.
 
-    `fake` gives the results' shapes. The function itself always sees real tensors, so it may check them.
+    `fake` gives the results' shapes. The function itself always sees real tensors, so it may check them. One that
+    `syncs` with the host is kept out of the CUDA graphs that `mode="reduce-overhead"` captures.
     """
 
     def define(function: Callable[Arguments, list[Tensor]]) -> Callable[Arguments, list[Tensor]]:
@@ -29,7 +30,8 @@ def index_operator(
         def refuse_vmap(*_: object, **__: object) -> None:
             raise ValueError("a search cannot run under `vmap` of its points; pass the clouds together with `batch`")
 
-        registered = torch.library.custom_op(f"pointgraph::{function.__name__}", without_aliases, mutates_args=())
+        name, tags = f"pointgraph::{function.__name__}", [torch.Tag.cudagraph_unsafe] if syncs else []
+        registered = torch.library.custom_op(name, without_aliases, mutates_args=(), tags=tags)
         registered.register_fake(fake)
         registered.register_vmap(refuse_vmap)
 

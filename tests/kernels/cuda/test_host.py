@@ -36,15 +36,15 @@ def test_an_added_launch_or_wait_is_counted(monkeypatch):
     from pointgraph.kernels.cuda import probe, projection
 
     x, _, batch = ragged([9])
-    arguments, forward = (pg.TransformerBlock(16, 2), x, pg.Graph(random_edges(batch), 9)), projection.forward
+    arguments, forward = (pg.TransformerBlock(16, 2), x, pg.Graph(random_edges(batch), 9)), projection._launch_forward
     before = step(*arguments)
 
-    def costlier(operands, results):
+    def costlier(inputs, *rest):
         probe.run.__wrapped__(str(x.device))
-        operands.x.sum().item()
-        forward(operands, results)
+        inputs.x.sum().item()
+        forward(inputs, *rest)
 
-    monkeypatch.setattr(projection, "forward", costlier)
+    monkeypatch.setattr(projection, "_launch_forward", costlier)
     after = step(*arguments)
     assert len(after.launches) >= len(before.launches) + 6 and len(after.waits) == len(before.waits) + 3
     assert after.launches.count("_fill") == 3
@@ -129,3 +129,77 @@ def test_a_compiled_block_runs_the_same_kernels(name):
     for ours, theirs in [(out, expected), *zip(*grads, strict=True)]:
         close(ours, theirs, 2e-3)
     assert "pointgraph.mlp" in graphs[0] and "_attention" in graphs[0]
+
+
+@pytest.fixture
+def counted_only(monkeypatch):
+    """Launches are counted but not run, so that a full-size model is quick. Pooling's indices stay in range."""
+
+    def skip(kernel, programs, like, *arguments, **options):
+        for tensor in arguments:
+            if torch.is_tensor(tensor) and kernel.__name__ == "_reduce" and tensor.dtype == torch.int32:
+                tensor.zero_()
+
+    return lambda: monkeypatch.setattr("pointgraph.kernels.cuda.launch.launch", skip)
+
+
+def test_a_training_step_of_ptv3(counted_only):
+    (x, pos, batch), model = ragged([14, 9], dim=6), pg.PointTransformerV3(6, 20, 0.1, shuffle_orders=False)
+    with as_accelerator():
+        hierarchy = model.prepare(pos, batch)
+    counted_only()
+    for _ in range(2):
+        model.zero_grad()
+        with as_accelerator() as cost:
+            with torch.autocast(x.device.type, torch.float16):
+                out = model(x, hierarchy=hierarchy)
+            out.backward(out.detach())
+    assert len(cost.launches) <= 1120 and cost.waits == [], len(cost.launches)
+
+
+def prepared_calls():
+    x, pos, batch = ragged([14, 9])
+    for neighborhood, encoding in (pg.KNN(4), "relative"), (pg.Window(4), "rope"), (pg.Radius(1, smooth=True), None):
+        block = cases.block(pos_encoding=encoding, qk_norm=True, drop_path=0.1, dropout=0.1)
+        yield block, x, {"mask": neighborhood(pos, batch), "pos": pos}
+    sizes = {"channels": (18, 18), "depths": 1, "decoder_channels": (18,), "shuffle_orders": False}
+    for model in pg.PointUNet(16, 3, 0.2, (16, 16), 1), pg.PointTransformerV3(16, 3, 0.2, variant="utonia", **sizes):
+        yield model, x, {"hierarchy": model.prepare(pos, batch)}
+
+
+def test_a_prepared_call_has_nothing_that_a_cuda_graph_cannot_capture():
+    """That is a host sync, or a tensor made from Python's numbers."""
+    with as_accelerator():
+        calls = list(prepared_calls())
+    for module, x, keywords in calls:
+        cost = step(module, x, **keywords)
+        assert cost.waits == [] and cost.from_host == 0
+
+
+@pytest.mark.parametrize("how", ["CUDA graph", "reduce-overhead"])
+def test_a_prepared_call_is_replayed(how, device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    for module, x, keywords in prepared_calls():
+        module, x, other = module.eval(), x.clone(), torch.randn_like(x)
+        with torch.no_grad():
+            expected = module(other, **keywords)
+            if how == "reduce-overhead":
+                compiled = torch.compile(module, mode=how)
+                outs = [compiled(each, **keywords).clone() for each in (x, x, other)]
+            else:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    outs = [module(x, **keywords)]
+                x.copy_(other)
+                graph.replay()
+        close(outs[-1], expected, 1e-3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("autocast", [False, True])
+def test_inference_on_a_kept_plan_gives_the_first_calls_result(autocast):
+    block, (x, _, batch) = cases.block(), ragged([9, 5])
+    graph = pg.Graph(random_edges(batch), 14)
+    with torch.autocast(x.device.type, torch.float16, enabled=autocast):
+        first, second = block(x, graph), block(x.t().contiguous().t(), graph)
+    assert first.equal(second) and first.dtype == second.dtype
