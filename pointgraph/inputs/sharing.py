@@ -52,7 +52,8 @@ class Prepared:
 
 
 class _Thread(threading.local):
-    prepared: Prepared | None = None
+    def __init__(self) -> None:
+        self.prepared: Prepared | None = None  # Not a class attribute, whose first assignment would recompile.
 
 
 _thread = _Thread()
@@ -73,7 +74,7 @@ def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> 
     if prepared is None or (prepared.runs_user_code and (is_traced() or prepared.autograd_state != _autograd_state())):
         return function(*arguments)
     for entry in reversed(prepared.entries):
-        if entry.function is function and all(map(_is_same, entry.arguments, arguments)):
+        if entry.function is function and _are_same(entry.arguments, arguments):
             if not entry.states or all(map(_is_unchanged, arguments, entry.states)):
                 return entry.result
             break
@@ -85,8 +86,12 @@ def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> 
     return result
 
 
-def _is_same(known: object, given: object) -> bool:
-    return known is given if isinstance(known, Tensor) or isinstance(given, Tensor) else known == given
+def _are_same(known: tuple[object, ...], given: tuple[object, ...]) -> bool:
+    for first, second in zip(known, given, strict=True):
+        is_tensor = isinstance(first, Tensor) or isinstance(second, Tensor)
+        if first is not second if is_tensor else first != second:
+            return False
+    return True
 
 
 def _autograd_state() -> object:

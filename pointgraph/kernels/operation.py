@@ -18,7 +18,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from pointgraph import kernels
 from pointgraph.kernels.errors import KernelError
-from pointgraph.kernels.memory import in_memory
+from pointgraph.kernels.memory import all_in_memory
 from pointgraph.kernels.operands import Results
 from pointgraph.runtime.modes import Modes, is_watched
 from pointgraph.runtime.operators import ORDINARY_TENSORS, on_their_own
@@ -106,7 +106,7 @@ class Operation(Generic[Operands]):
             self._fill_without_kernel(operands, results, error)
         finally:
             torch._C._set_grad_enabled(records)
-        return _Node.apply(self, kernel, results, *operands) if trains and records else results
+        return _record(self, kernel, results, *operands) if trains and records else results
 
     def _fill_without_kernel(self, operands: Operands, results: Results, error: KernelError) -> None:
         error.warn()
@@ -121,7 +121,7 @@ class Operation(Generic[Operands]):
         saved, fields = ctx.saved_tensors, ctx.fields.copy()
         for place, tensor in zip(ctx.places, saved, strict=False):
             fields[place] = tensor
-        operands, wanted = self.kind._make(fields), [place for place in ctx.places if needed[place]]
+        operands, wanted = self.kind._make(fields), [*filter(needed.__getitem__, ctx.places)]
         given, is_readable = [], True
         for grad in grad_results:
             if grad is not None:
@@ -154,7 +154,7 @@ class Operation(Generic[Operands]):
         self, kernel: ModuleType, operands: Operands, results: Results, grad_results: Results, wanted: list[int]
     ) -> list[Tensor]:
         names = [*map(operands._fields.__getitem__, wanted)]
-        upstream = [grad if grad is None else in_memory(grad) for grad in grad_results]
+        upstream = all_in_memory(grad_results)
         if not self._failed or _kind_of_call(operands[0]) not in self._failed:
             try:
                 return [*map(kernel.backward(operands, results, upstream, names).__getitem__, names)]
@@ -262,3 +262,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, *grad_results: Tensor | None) -> Results:
         return None, None, None, *ctx.operation.gradients(ctx, ctx.needs_input_grad[3:], grad_results)
+
+
+_record = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
+"""`_Node.apply` without its search for the wrappers of `torch.func`, under which no kernel runs."""

@@ -64,7 +64,9 @@ def is_traced() -> bool:
 
 def is_watched() -> bool:
     """Whether some tool would miss work that does not pass through torch's dispatcher."""
-    return is_compiling() or _is_tracing() or has_mode() or torch.autograd._profiler_enabled()
+    if is_compiling() or _is_tracing() or torch.autograd._profiler_enabled():
+        return True
+    return bool(dispatch_modes() or function_modes()) and has_mode()
 
 
 def is_transformed() -> bool:

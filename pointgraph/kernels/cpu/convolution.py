@@ -4,6 +4,7 @@ A task owns its part of the result and takes the taps in order, so the bits depe
 """
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pointgraph.kernels.cpu.runtime import threads
 from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
 from pointgraph.kernels.cpu.runtime.simd import full, load, prefetch, store
 from pointgraph.kernels.memory import empty
-from pointgraph.kernels.operands import Convolution, Gradients, Results, precise_dtype
+from pointgraph.kernels.operands import Convolution, Gradients, Results
 
 _CACHED_WEIGHTS = 2**16  # Of one tap in one task, so that they stay in the second-level cache.
 _MOST_ROWS, _LEAST_ROWS = 4096, 256  # Of a task, which rearranges all of its weights once.
@@ -183,7 +184,7 @@ def serves(operands: Convolution) -> bool:
 
 
 def _precise(tensor: Tensor) -> Tensor:
-    return tensor.to(precise_dtype(tensor)).contiguous()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
 
 
 def _run(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, is_backward: bool) -> None:

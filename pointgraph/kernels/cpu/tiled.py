@@ -6,6 +6,7 @@ vouch for their types and shapes.
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -329,23 +330,31 @@ def bind(operands: Projection) -> SimpleNamespace | None:
     return None if bound.copies else functions
 
 
+@cache
+def _shapes_of_sums(*widths: int) -> tuple[tuple[int, int], ...]:
+    """Those that `_split` takes, for the input's, the hidden layer's and an MLP's output's widths."""
+    inputs, hidden, width = [-(-size // TILE) * TILE for size in widths]
+    return (hidden, inputs + TILE), (width, hidden + TILE), (inputs, 2 * TILE)
+
+
 def backward(operands: Projection, saved: Results, grad_results: Results, wanted: list[str]) -> Gradients:
     """It recomputes the hidden layer, so nothing was saved."""
     if not operands.x.shape[0]:
         return {name: torch.zeros_like(getattr(operands, name)) for name in wanted}
     copies: list[Tensor] = []
-    grads = {name: empty(getattr(operands, name).shape, operands.x) for name in {"x", *wanted}}
-    (settings, work), rows = _settings(operands, copies), operands.x.shape[0]
-    inputs_at = _addresses((operands.x, operands.hidden_seeds, operands.seeds, operands.row_scale, None), copies)
-    plan, grad_x = _Plan._make((*settings, rows, *inputs_at)), grads["x"].data_ptr()
-    targets = tuple(_addresses(map(grads.get, _PARAMETERS), copies))
-    pieces = (*_addresses(operands.grad_pieces(grad_results), copies), 0, 0)[:3]
+    x, grads = operands.x, {"x": empty(operands.x.shape, operands.x)}
+    for name in set(wanted).intersection(_PARAMETERS):
+        grads[name] = x.new_empty(getattr(operands, name).shape)
+    (settings, work), rows = _settings(operands, copies), x.shape[0]
+    per_row = x, operands.hidden_seeds, operands.seeds, operands.row_scale, None
+    addresses = _addresses((*per_row, *map(grads.get, _PARAMETERS), *operands.grad_pieces(grad_results)), copies)
+    plan, grad_x = _Plan._make((*settings, rows, *addresses[:5])), grads["x"].data_ptr()
+    targets, pieces = tuple(addresses[5:11]), (*addresses[11:], 0, 0)[:3]
     most_tasks = min(rows // _ROWS_PER_SUM + 1, _MAX_SUMS)
     tasks = threads.count_tasks(3 * rows * work, _LEAST_WORK, max(_USUAL_WORK, 3 * rows * work // most_tasks))
     grain = -(-rows // (tasks * TILE)) * TILE
 
-    inputs, hidden, width = [-(-size // TILE) * TILE for size in (plan.inputs, plan.hidden, plan.width)]
-    shapes = (hidden, inputs + TILE), (width if plan.parameters[2] else 0, hidden + TILE), (inputs, 2 * TILE)
+    shapes = _shapes_of_sums(plan.inputs, plan.hidden, plan.width if plan.parameters[2] else 0)
     sums = empty((-(-plan.rows // grain), sum(map(math.prod, shapes))), operands.x).numpy()
     addend = pieces[0] if operands.adds_input else 0
     _backward.parallel(plan.rows, grain, plan, pieces, addend, grad_x, targets, sums, shapes, grain)
