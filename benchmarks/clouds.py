@@ -122,6 +122,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
         for shape in [(2, 64, 384), (8, 512, 128)]
         for kind in ("block", "encoder layer", "decoder layer")
     },
+    "dense encoder layer, (2, 24, 64)": partial(dense, "encoder layer", (2, 24, 64), (1 / 1.1, None), only="torch.nn"),
     "dense Attention, (2, 64, 384)": partial(dense, "Attention", (2, 64, 384)),
     "dense encoder, (8, 512, 128)": partial(dense, "encoder", (8, 512, 128)),
     "dense encoder layer, (4, 100, 256)": partial(dense, "encoder layer", (4, 100, 256)),
