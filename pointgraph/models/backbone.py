@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,9 @@ from pointgraph.inputs.tokens import Points, attribute, cloud_count, features, h
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
+from pointgraph.models.config import recording
 from pointgraph.models.hierarchy import Hierarchy, Level
+from pointgraph.models.weights import Parts
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.serialized import read_cells
 from pointgraph.runtime.checks import check_device, describe
@@ -31,6 +33,15 @@ class Backbone(nn.Module, ABC):
     voxel_size: float
     grid: object
     """The settings that decide the voxels. A hierarchy must have been prepared with equal ones."""
+    config: dict[str, object]
+    """The constructor's arguments: `type(model)(**model.config)` builds the same architecture."""
+    changeable_parts: ClassVar[Parts] = {}
+    """The modules that start afresh when stored weights are loaded with another value of a constructor argument."""
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        if "__init__" in vars(cls):
+            cls.__init__ = recording(cls.__init__)  # type: ignore[method-assign]
 
     def reset_parameters(self) -> None:
         """Initialise the model afresh."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from pointgraph.layers import fusion
 from pointgraph.models.backbone import Backbone
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.stage import BlockOptions, NeighborhoodStage, add_patterns, per_stage
+from pointgraph.models.weights import Parts
 from pointgraph.patterns import KNN, Neighborhood
 from pointgraph.runtime.checks import check_count, check_length
 
@@ -55,6 +56,8 @@ class PointEncoder(Backbone):
         >>> model(None, torch.rand(200, 3), torch.arange(200) % 2).shape
         torch.Size([2, 10])
     """
+
+    changeable_parts: ClassVar[Parts] = {"in_channels": ("stem",), "out_channels": ("head",)}
 
     def __init__(
         self,

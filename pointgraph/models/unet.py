@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Unpack, cast
+from typing import ClassVar, Unpack, cast
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from pointgraph.models.backbone import Backbone
 from pointgraph.models.encoder import PointEncoder
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.stage import BlockOptions, NeighborhoodStage, add_patterns, per_stage
+from pointgraph.models.weights import Parts
 from pointgraph.patterns import KNN, Neighborhood
 from pointgraph.runtime.checks import check_count
 
@@ -39,6 +40,8 @@ class PointUNet(Backbone):
         >>> model(torch.randn(200, 4), torch.rand(200, 3)).shape
         torch.Size([200, 3])
     """
+
+    changeable_parts: ClassVar[Parts] = {"in_channels": ("encoder.stem",), "out_channels": ("head",)}
 
     def __init__(
         self,

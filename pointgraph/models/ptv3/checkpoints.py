@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pointgraph.layers import Attention
-from pointgraph.models.ptv3.files import Source, read_source
-from pointgraph.models.ptv3.keys import rename, some, their_name
+from pointgraph.models.files import Source, read_source
+from pointgraph.models.ptv3.keys import rename, their_name
 from pointgraph.models.ptv3.stages import SerializedStage
 from pointgraph.models.ptv3.variants import VARIANTS, find_variant
+from pointgraph.models.weights import Arguments, Model, build_with_weights, some
 from pointgraph.runtime.checks import head_size
 
 _FREQUENCIES = ".attn.rope.inv_freq"
@@ -62,6 +63,7 @@ class Checkpoint:
             key = self.keys["encoder.0.entry.linear.weight"]
             raise ValueError(f"the checkpoint's {key!r} does not fit {self.variant!r}; such a stem is one of {fitting}")
         arguments: dict[str, object] = {
+            "variant": self.variant,
             "in_channels": stem.shape[-1],
             "out_channels": None if head is None else len(self._matrix("head.weight")),
             "voxel_size": VARIANTS[self.variant].voxel_size,
@@ -74,24 +76,17 @@ class Checkpoint:
         stages = self._stages("encoder", "") | self._stages("decoder", "decoder_")
         return arguments | stages | self._rotary_arguments() | self._config_arguments()
 
-    def load_into(self, model: nn.Module) -> None:
-        """Fill every weight of `model`, using every one of these."""
-        wanted = model.state_dict()
-        if extra := [self.keys[key] for key in self.weights if key not in wanted]:
-            raise ValueError(f"the checkpoint has keys that this {self.variant!r} has no place for: {some(extra)}")
-        if missing := [their_name(key) for key in wanted if key not in self.weights]:
-            raise ValueError(f"the checkpoint lacks {some(missing)}, as the authors name them")
-        for key, weight in self.weights.items():
-            if weight.shape != wanted[key].shape:
-                raise ValueError(
-                    f"the checkpoint's {self.keys[key]!r} must have shape {tuple(wanted[key].shape)}, "
-                    f"got {tuple(weight.shape)}"
-                )
-        model.load_state_dict(self.weights)
+    def build(self, kind: type[Model], changes: Arguments) -> Model:
+        """A model that holds every one of these weights, but for the parts that `changes` replace."""
+        model = build_with_weights(kind, self.arguments(), changes, self.weights, self._stored_name)
         for stage in model.modules():
             if isinstance(stage, SerializedStage) and stage.plan.rope_base is not None:
                 for block in stage.blocks:
                     _pair_adjacent_channels(cast(Attention, block.attn))
+        return model
+
+    def _stored_name(self, key: str) -> str:
+        return self.keys.get(key) or their_name(key)
 
     def _matrix(self, key: str) -> Tensor:
         if key not in self.weights:

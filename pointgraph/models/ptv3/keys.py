@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from pointgraph.models.weights import some
+
 _WRAPPERS = re.compile(r"(module\.|_orig_mod\.)*(backbone\.)?")
 _STAGE = r"(?P<side>enc|dec)\.(?P=side)(?P<stage>\d+)\."
 _COPIED_STAGE = r"(?:(?P<side>enc|dec)oder\.)?blocks\.(?P<stage>\d+)\."
@@ -61,11 +63,6 @@ def rename(keys: Iterable[str]) -> dict[str, str]:
     if unknown:
         raise ValueError(f"the checkpoint has keys that no variant has: {some(unknown)}; `ignore` leaves keys out")
     return theirs
-
-
-def some(keys: list[str]) -> str:
-    """The first few `keys`, for a message."""
-    return ", ".join(map(repr, keys[:4])) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
 
 
 def their_name(key: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from operator import mul
-from typing import Self, TypeVar, Unpack, cast
+from typing import ClassVar, Self, TypeVar, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from pointgraph.models.ptv3.grid import Grid, LevelPlan, build_levels
 from pointgraph.models.ptv3.stages import SerializedStage, StagePlan, Transition
 from pointgraph.models.ptv3.variants import VARIANTS, find_variant
 from pointgraph.models.stage import BlockOptions, per_stage
+from pointgraph.models.weights import Parts
 from pointgraph.patterns import Pattern
 from pointgraph.runtime.checks import check_count, check_length, check_probability
 
@@ -69,6 +70,11 @@ class PointTransformerV3(Backbone):
     """
 
     grid: Grid
+    changeable_parts: ClassVar[Parts] = {
+        "in_channels": ("encoder.0.entry.linear",),
+        "out_channels": ("head",),
+        "decoder_channels": ("decoder", "head"),
+    }
 
     def __init__(
         self,
@@ -153,11 +159,11 @@ class PointTransformerV3(Backbone):
         *,
         head: checkpoints.Source | None = None,
         ignore: str | Sequence[str] = (),
-        **settings: object,
+        **changes: object,
     ) -> Self:
         """The model, in eval mode, of one of the authors' checkpoints or of `torch_pointcloud`'s copies.
 
-        Widths and depths come from the weights' shapes; the rest from `settings`, the file's config, or the variant.
+        Widths and depths come from the weights' shapes; the rest from `changes`, the file's config, or the variant.
         A key that does not fit, or a feature that is not supported, is an error that names it. No code in a file runs.
 
         Args:
@@ -166,13 +172,10 @@ class PointTransformerV3(Backbone):
                 things; the authors' released PTv3 weights are the first.
             head: A second checkpoint that holds the linear head, such as Sonata's probe.
             ignore: Leave out the keys that start with any of these, such as another task's head.
-            **settings: Keywords of the constructor. `voxel_size` is that of the variant's indoor models unless given.
+            **changes: Keywords of the constructor, as in `from_pretrained`. `voxel_size` is that of the variant's
+                indoor models unless given.
         """
-        checkpoint = checkpoints.read(path_or_state_dict, variant, head, ignore)
-        with torch.device("meta"):  # Drawing weights would take longer than reading them.
-            model = cls(variant=variant, **checkpoint.arguments() | settings)  # type: ignore[arg-type]
-        checkpoint.load_into(model.to_empty(device=torch.get_default_device()))
-        return model.eval()
+        return checkpoints.read(path_or_state_dict, variant, head, ignore).build(cls, changes)
 
     def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
         levels, patterns = hierarchy.levels, self._patterns(hierarchy)
