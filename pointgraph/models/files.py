@@ -1,7 +1,9 @@
 """Reading a checkpoint file without running any of it."""
 
 import os
-from collections.abc import Iterator, Mapping
+import pickle
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor, serialization
 from pointgraph.runtime.checks import describe
 
 Source = str | os.PathLike[str] | Mapping[str, object]
+
+_WRAPPER = re.compile(r"(module|_orig_mod|model|student|teacher|backbone)\.")
 
 # Beside its weights, a training checkpoint pickles its best score and its schedule, which may hold the optimizer.
 _TRAINING_STATE = (
@@ -56,11 +60,41 @@ def _skipping_training_state() -> Iterator[None]:
         serialization.add_safe_globals(allowed)
 
 
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Name the file, whichever error its damage surfaces as."""
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
+        raise
+    except pickle.UnpicklingError as error:
+        raise pickle.UnpicklingError(f"{path} is damaged, or holds objects that could run code. {error}") from error
+    except Exception as error:
+        raise ValueError(f"{path} is truncated or damaged ({type(error).__name__}: {error})") from error
+
+
+def spellings(key: str) -> list[str]:
+    """`key`, then what is left of it without each wrapper's prefix in turn."""
+    return [key, *spellings(key[wrapper.end() :])] if (wrapper := _WRAPPER.match(key)) else [key]
+
+
+def without(tensors: Mapping[str, Tensor], ignore: str | Sequence[str]) -> dict[str, Tensor]:
+    """The `tensors` whose keys start with nothing in `ignore`, with or without their wrappers' prefixes."""
+    ignored: set[str] = set()
+    for prefix in [ignore] if isinstance(ignore, str) else ignore:
+        found = {key for key in tensors if any(name.startswith(prefix) for name in spellings(key))}
+        if not found:
+            modules = sorted({spellings(key)[-1].partition(".")[0] for key in tensors})
+            raise ValueError(f"`ignore` has {prefix!r}, but no key starts so; the checkpoint's modules are {modules}")
+        ignored |= found
+    return {key: tensor for key, tensor in tensors.items() if key not in ignored}
+
+
 def read_source(source: Source) -> tuple[dict[str, Tensor], dict[str, object]]:
     """A checkpoint's weights, and its config if it has one."""
     content: object = source
     if isinstance(source, (str, os.PathLike)):
-        with _skipping_training_state():
+        with reading(source), _skipping_training_state():
             content = torch.load(source, map_location="cpu", weights_only=True)
     config: object = {}
     if isinstance(content, Mapping) and "state_dict" in content:

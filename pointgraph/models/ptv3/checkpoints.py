@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pointgraph.layers import Attention
-from pointgraph.models.files import Source, read_source
-from pointgraph.models.ptv3.keys import rename, their_name
+from pointgraph.models.files import Source, read_source, without
+from pointgraph.models.ptv3.keys import is_ours, pretrained_backbone, rename, their_name
 from pointgraph.models.ptv3.stages import SerializedStage
 from pointgraph.models.ptv3.variants import VARIANTS, find_variant
 from pointgraph.models.weights import Arguments, Model, build_with_weights, some
@@ -39,7 +39,7 @@ _FIXED = {"pre_norm": True, "enable_rpe": False, "pdnorm_bn": False, "pdnorm_ln"
 # ... and those that the weights show, that are read below, or that concern only the authors' training and precision.
 _OTHERS = re.compile(
     r"(enc|dec)_(depths|channels|num_head|conv|attn|rope_freq)|dec_patch_size|in_channels|qkv_bias|layer_scale|"
-    r"rope_base|(enc|cls)_mode|mask_token|type|traceable|freeze_encoder|enable_flash|upcast_\w+|pdnorm_\w+|\w+_coords"
+    r"rope_base|dec_rope_enable|(enc|cls)_mode|mask_token|type|traceable|freeze_encoder|enable_flash|upcast_\w+|pdnorm_\w+|\w+_coords"
 )
 
 
@@ -54,6 +54,11 @@ class Checkpoint:
     config: dict[str, object]
     frequencies: dict[str, Tensor]
     """Utonia's rotary rates, which we work out from their base."""
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is our own state dict, whose rotary channels are in our order and which holds no rates."""
+        return any(is_ours(key) for key in self.keys.values())
 
     def arguments(self) -> dict[str, object]:
         """Those of the constructor that the checkpoint decides."""
@@ -72,7 +77,8 @@ class Checkpoint:
         }
         hidden = [self._matrix(key).shape for key in self.weights if key.endswith("mlp.lins.0.weight")]
         if hidden:  # The least ratio that rounds down to every width.
-            arguments["mlp_ratio"] = max(units / channels for units, channels, *_ in hidden) * (1 + 1e-12)
+            ratio = max(units / channels for units, channels, *_ in hidden)
+            arguments["mlp_ratio"] = ratio if ratio.is_integer() else ratio * (1 + 1e-12)
         stages = self._stages("encoder", "") | self._stages("decoder", "decoder_")
         return arguments | stages | self._rotary_arguments() | self._config_arguments()
 
@@ -80,17 +86,17 @@ class Checkpoint:
         """A model that holds every one of these weights, but for the parts that `changes` replace."""
         model = build_with_weights(kind, self.arguments(), changes, self.weights, self._stored_name)
         for stage in model.modules():
-            if isinstance(stage, SerializedStage) and stage.plan.rope_base is not None:
+            if isinstance(stage, SerializedStage) and stage.plan.rope_base is not None and not self.is_ours:
                 for block in stage.blocks:
                     _pair_adjacent_channels(cast(Attention, block.attn))
         return model
 
     def _stored_name(self, key: str) -> str:
-        return self.keys.get(key) or their_name(key)
+        return self.keys.get(key, key) if self.is_ours or key in self.keys else their_name(key)
 
     def _matrix(self, key: str) -> Tensor:
         if key not in self.weights:
-            raise ValueError(f"the checkpoint lacks {their_name(key)!r}, as the authors name it")
+            raise ValueError(f"the checkpoint lacks {self._stored_name(key)!r}")
         if (weight := self.weights[key]).dim() < 2 or not weight.numel():
             raise ValueError(f"the checkpoint's {self.keys[key]!r} must be a matrix, got shape {tuple(weight.shape)}")
         return weight
@@ -107,11 +113,13 @@ class Checkpoint:
             depths.append(max(convs, blocks))
             may_omit = self.variant == "litept"
             kinds.append("both" if not may_omit or (convs and blocks) else "attention" if blocks else "conv")
+        if not channels:  # A decoder that the caller adds has the variant's other sizes.
+            return {f"{prefix}channels": ()}
         arguments: dict[str, object] = {"channels": channels, "depths": depths, "blocks": kinds}
         for name, found in (f"{side[:3]}_channels", channels), (f"{side[:3]}_depths", depths):
-            if found and self._listed(name) not in ([], found):
+            if self._listed(name) not in ([], found):
                 raise ValueError(f"the config's `{name}` is {self.config[name]}, but the weights have {found}")
-        sizes = self._head_sizes(side, channels) if channels else []
+        sizes = self._head_sizes(side, channels)
         if set(sizes) - {VARIANTS[self.variant].head_size} or self._listed(f"{side[:3]}_num_head"):
             arguments["head_size"] = sizes  # Otherwise the decoder follows a `head_size` that the caller gives.
         return {prefix + name: value for name, value in arguments.items()}
@@ -136,7 +144,7 @@ class Checkpoint:
             if len(bases) > 1:
                 raise ValueError(f"the config's `enc_rope_freq` and `dec_rope_freq` must be one value, got {bases}")
             return {"rope_base": bases.pop()} if bases else {}
-        if self.variant != "utonia":
+        if self.variant != "utonia" or self.is_ours:
             return {}
         if not self.frequencies:
             raise ValueError("the checkpoint lacks 'attn.rope.inv_freq', which 'utonia' has; is it 'sonata'?")
@@ -153,7 +161,16 @@ class Checkpoint:
             if not torch.allclose(rates.flatten().float(), expected.float(), rtol=1e-2):
                 key = self.keys[block + _FREQUENCIES]
                 raise ValueError(f"the checkpoint's {key!r} must be powers of the base {base}, got {rates.tolist()}")
-        return {"rope_base": base, "decoder_rope": "decoder" in sides}
+        return {"rope_base": base, "decoder_rope": self._decoder_rotates("decoder" in sides)}
+
+    def _decoder_rotates(self, has_rates: bool) -> bool:
+        """The weights say so if they have decoder blocks. Otherwise the config does, for a decoder that is added."""
+        enabled = self.config.get("dec_rope_enable")
+        if not any(re.match(r"decoder\.\d+\.blocks\.", key) for key in self.weights):
+            return enabled is None or bool(enabled)
+        if enabled not in (None, has_rates):
+            raise ValueError(f"the config's `dec_rope_enable={enabled!r}` contradicts the decoder's weights")
+        return has_rates
 
     def _config_arguments(self) -> dict[str, object]:
         for name, value in self.config.items():
@@ -172,8 +189,8 @@ def read(source: Source, variant: str, head: Source | None, ignore: str | Sequen
     """See `PointTransformerV3.from_checkpoint`."""
     find_variant(variant)
     tensors, config = read_source(source)
-    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(ignored)}
+    tensors = without(tensors, ignore)
+    tensors = {key: tensors[key] for key in pretrained_backbone(tensors)}
     if head is not None:
         added = read_source(head)[0]
         if repeated := [key for key in added if key in tensors]:

@@ -1,11 +1,12 @@
 """The names that the weights have in other people's checkpoints."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from pointgraph.models.files import spellings
 from pointgraph.models.weights import some
 
-_WRAPPERS = re.compile(r"(module\.|_orig_mod\.)*(backbone\.)?")
+_OURS = re.compile(r"(en|de)coder\.\d+\.")
 _STAGE = r"(?P<side>enc|dec)\.(?P=side)(?P<stage>\d+)\."
 _COPIED_STAGE = r"(?:(?P<side>enc|dec)oder\.)?blocks\.(?P<stage>\d+)\."
 
@@ -44,7 +45,7 @@ _UNSUPPORTED = {
 
 def rename(keys: Iterable[str]) -> dict[str, str]:
     """The checkpoint's key for each of ours."""
-    bare = {key: _WRAPPERS.sub("", key, count=1) for key in keys}
+    bare = {key: spellings(key)[-1].replace("_orig_mod.", "") for key in keys}
     # `torch_pointcloud` numbers the decoder's stages in the order in which they run.
     copied_stages = {name.split(".")[2] for name in bare.values() if name.startswith("decoder.blocks.")}
     theirs: dict[str, str] = {}
@@ -65,8 +66,21 @@ def rename(keys: Iterable[str]) -> dict[str, str]:
     return theirs
 
 
+def is_ours(key: str) -> bool:
+    """Whether `key` is that of a stage in our own state dict."""
+    return _OURS.match(spellings(key)[-1]) is not None
+
+
+def pretrained_backbone(keys: Collection[str]) -> list[str]:
+    """Of a pretraining run's keys, those of the student's backbone, which the authors fine-tune. Otherwise all."""
+    for role in "student.backbone.", "teacher.backbone.":
+        if found := [key for key in keys if any(name.startswith(role) for name in spellings(key))]:
+            return found
+    return list(keys)
+
+
 def their_name(key: str) -> str:
-    """Our `key` as the authors name it, for a message."""
+    """Our `key` as the authors name it if they have it, for a message."""
     module, _, tensor = key.rpartition(".")
     if module in _OUTSIDE_STAGES:
         return f"{_OUTSIDE_STAGES[module][0]}.{tensor}"
@@ -76,10 +90,13 @@ def their_name(key: str) -> str:
         name = next(name for name in _IN_STAGE[rest] if name.startswith("down" if side == "encoder" else "up"))
         return f"{prefix}.{name}.{tensor}"
     kind, block, *inner = rest.split(".")
-    return f"{prefix}.block{block}.{_IN_BLOCK['.'.join([kind, '{}', *inner])][0]}.{tensor}"
+    names = _IN_BLOCK.get(".".join([kind, "{}", *inner]))
+    return key if names is None else f"{prefix}.block{block}.{names[0]}.{tensor}"
 
 
 def _our_module(module: str, copied_stages: int) -> str | None:
+    if _OURS.match(module):
+        return module
     if not (match := re.match(_STAGE, module) or re.match(_COPIED_STAGE, module)):
         return _look_up(_OUTSIDE_STAGES, module)
     side, stage, rest = "decoder" if match["side"] == "dec" else "encoder", int(match["stage"]), module[match.end() :]
