@@ -33,7 +33,17 @@ from pointgraph.layers import (
     VoxelConv,
     VoxelPool,
 )
-from pointgraph.models import Hierarchy, PointEncoder, PointTransformerV3, PointUNet, to_onnx
+from pointgraph.models import (
+    Hierarchy,
+    PointEncoder,
+    PointTransformerV3,
+    PointUNet,
+    Preprocessing,
+    from_pretrained,
+    list_pretrained,
+    parameter_groups,
+    to_onnx,
+)
 from pointgraph.patterns import (
     KNN,
     CurvePatches,
@@ -69,6 +79,7 @@ __all__ = [
     "PointEncoder",
     "PointTransformerV3",
     "PointUNet",
+    "Preprocessing",
     "Radius",
     "RelativeEncoding",
     "RotaryEncoding",
@@ -88,11 +99,14 @@ __all__ = [
     "disable_kernels",
     "estimate_normals",
     "fps",
+    "from_pretrained",
     "functional",
     "knn",
     "knn_graph",
     "knn_interpolate",
+    "list_pretrained",
     "models",
+    "parameter_groups",
     "patch_pyg",
     "radius",
     "radius_graph",

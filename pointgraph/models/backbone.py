@@ -1,20 +1,27 @@
-"""What all backbones share: reading a call, preparing its geometry, and running on that."""
+"""What all backbones share: reading a call, preparing its geometry, running on that, saving and loading."""
 
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar, cast
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 
 from pointgraph.inputs import sharing
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.inputs.tokens import Points, attribute, cloud_count, features, has_attributes, read_tokens
+from pointgraph.layers import TransformerBlock
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
+from pointgraph.models import pretrained, saving
 from pointgraph.models.config import recording
 from pointgraph.models.hierarchy import Hierarchy, Level
+from pointgraph.models.preprocessing import Preprocessing
 from pointgraph.models.weights import Parts
 from pointgraph.patterns import Pattern
 from pointgraph.patterns.serialized import read_cells
@@ -26,6 +33,19 @@ _Places = tuple[Tensor | None, Tensor | None, int | None, Tensor | None]
 """A call's `pos`, `batch`, `batch_size` and `cells`."""
 
 
+class Step(NamedTuple):
+    """Modules that share a learning rate under layer-wise decay."""
+
+    modules: list[nn.Module]
+    counts: bool = True
+    """Whether it is the stem or a block. A projection between stages is not."""
+
+
+def block_steps(module: nn.Module) -> list[Step]:
+    """A step for each block in `module`."""
+    return [Step([block]) for block in module.modules() if isinstance(block, TransformerBlock)]
+
+
 class Backbone(nn.Module, ABC):
     """A model on a hierarchy of voxels. A subclass holds its modules, and says how to build its levels and run them."""
 
@@ -35,6 +55,12 @@ class Backbone(nn.Module, ABC):
     """The settings that decide the voxels. A hierarchy must have been prepared with equal ones."""
     config: dict[str, object]
     """The constructor's arguments: `type(model)(**model.config)` builds the same architecture."""
+    preprocessing: Preprocessing | None = None
+    """What `preprocess` does. It is saved with the model, like the next two."""
+    class_names: tuple[str, ...] | list[str] | None = None
+    """A name for each output."""
+    license: str | None = None
+    """That of the weights which the model was loaded from."""
     changeable_parts: ClassVar[Parts] = {}
     """The modules that start afresh when stored weights are loaded with another value of a constructor argument."""
 
@@ -46,6 +72,32 @@ class Backbone(nn.Module, ABC):
     def reset_parameters(self) -> None:
         """Initialise the model afresh."""
         reset(*self.children())
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **changes: object) -> Self:
+        """Load a model, in eval mode. No code in a file runs.
+
+        Args:
+            source: A name from `list_pretrained()`, a folder that `save_pretrained` wrote, or a Hugging Face
+                repository that holds one.
+            **changes: Keywords of the constructor. The parts that they add or reshape start afresh, and are logged:
+                the head for `out_channels`, the stem for `in_channels`, and the decoder with the head for
+                `decoder_channels`. Any other weight that does not fit is an error.
+        """
+        return pretrained.load(cls, source, changes)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write `config.json` and `model.safetensors`. A save that fails leaves the earlier one whole.
+
+        An argument that JSON cannot hold, such as a function, is recorded by name: give it to `from_pretrained` again.
+        """
+        saving.save(self, Path(folder))
+
+    def preprocess(self, data: Data) -> Data:
+        """A new `Data` whose `x` and `pos` are what this model's weights expect. See `Preprocessing`."""
+        if self.preprocessing is None:
+            raise ValueError("this model has no `preprocessing`: load one by name, or set it to a `Preprocessing`")
+        return self.preprocessing(data, next(self.parameters()).dtype)
 
     @outside_inference_mode
     def prepare(
@@ -116,6 +168,11 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor: ...
 
+    def _steps(self) -> Iterator[Step]:
+        """The modules before the head, in the order in which they run."""
+        yield Step([self._stem()])
+        yield from block_steps(self)
+
     def _centres(self, cells: Tensor) -> Tensor:
         """The coordinates of points that came as cells alone."""
         return (cells + 0.5) * self.voxel_size
@@ -155,6 +212,11 @@ class Backbone(nn.Module, ABC):
             pos, clouds = pos.clone(), clouds.copy_to(pos.device)
         levels, batch = self._levels(pos, clouds, cells, is_kept), None if clouds.is_single else clouds.batch
         return rows, Hierarchy(levels, pos, batch, _count_clouds(clouds, levels[0]), self.grid, given_pos is not None)
+
+
+def from_pretrained(source: str | os.PathLike[str], **changes: object) -> Backbone:
+    """`Backbone.from_pretrained`, on whichever of our backbones `source` holds."""
+    return Backbone.from_pretrained(source, **changes)
 
 
 def _count_clouds(clouds: Clouds, level: Level) -> int:

@@ -1,7 +1,7 @@
 """A hierarchical encoder: stages of blocks, with voxel pooling between them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import ClassVar, Unpack
 
@@ -11,7 +11,7 @@ from pointgraph.geometry.segments import check_reduction, reduce_segments
 from pointgraph.geometry.voxels import Origin, check_origin, voxelize
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.layers import fusion
-from pointgraph.models.backbone import Backbone
+from pointgraph.models.backbone import Backbone, Step, block_steps
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.stage import BlockOptions, NeighborhoodStage, add_patterns, per_stage
 from pointgraph.models.weights import Parts
@@ -114,6 +114,12 @@ class PointEncoder(Backbone):
             x = level.voxels.reduce(x, "mean") if widen is None else level.voxels.reduce(fusion.call(widen, x), "max")
             outputs.append(x := stage(x, level))
         return outputs
+
+    def _steps(self) -> Iterator[Step]:
+        yield Step([self.stem])
+        for stage, widen in zip(self.stages, [None, *self.widen], strict=True):
+            yield Step([] if widen is None else [widen], counts=False)
+            yield from block_steps(stage)
 
     def _stem(self) -> nn.Module:
         return self.stem

@@ -1,6 +1,6 @@
 """A U-Net for per-point outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import ClassVar, Unpack, cast
 
@@ -10,7 +10,7 @@ from pointgraph.geometry.voxels import Origin
 from pointgraph.inputs.clouds import Clouds
 from pointgraph.layers import fusion
 from pointgraph.layers.resolvers import inner_module
-from pointgraph.models.backbone import Backbone
+from pointgraph.models.backbone import Backbone, Step, block_steps
 from pointgraph.models.encoder import PointEncoder
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.stage import BlockOptions, NeighborhoodStage, add_patterns, per_stage
@@ -123,6 +123,12 @@ class PointUNet(Backbone):
 
     def _inner_encoder(self) -> PointEncoder:
         return cast(PointEncoder, inner_module(self.encoder, PointEncoder))
+
+    def _steps(self) -> Iterator[Step]:
+        yield from self._inner_encoder()._steps()
+        for stage, narrow in zip(reversed(self.stages), reversed(self.narrow), strict=True):
+            yield Step([narrow], counts=False)
+            yield from block_steps(stage)
 
     def _stem(self) -> nn.Module:
         return self._inner_encoder().stem

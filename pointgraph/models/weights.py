@@ -72,7 +72,7 @@ def check_fit(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], store
     if missing := [stored_name(key) for key in wanted if key not in weights]:
         raise ValueError(f"the checkpoint lacks {some(missing)}")
     for key, weight in weights.items():
-        if weight.shape != wanted[key].shape:
+        if not nn.parameter.is_lazy(wanted[key]) and weight.shape != wanted[key].shape:
             raise ValueError(
                 f"the checkpoint's {stored_name(key)!r} must have shape {tuple(wanted[key].shape)}, "
                 f"got {tuple(weight.shape)}"

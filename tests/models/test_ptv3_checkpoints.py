@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pointgraph.models.ptv3 import PointTransformerV3
-from tests.models.ptv3_cases import CASES, LISTS, checkpoint, stored, voxels
+from tests.models.ptv3_cases import CASES, LISTS, VARIANTS, checkpoint, load, stored, voxels
 from tests.reference import close
 
 from_checkpoint = PointTransformerV3.from_checkpoint
@@ -179,3 +179,92 @@ def test_what_is_no_checkpoint():
         from_checkpoint(torch.nn.Linear(1, 1), "ptv3")
     with pytest.raises(TypeError, match="'model' must be a named tensor"):
         from_checkpoint({"model": {}}, "ptv3")
+
+
+def fresh_parts(name, **changes):
+    """The changed model, and the modules at its top whose weights are not all the checkpoint's."""
+    kept, model = load(name).state_dict(), load(name, **changes)
+    keys = [key for key, weight in model.state_dict().items() if key not in kept or not weight.equal(kept[key])]
+    return model, {key.rpartition(".")[0] if key.startswith("encoder") else key.partition(".")[0] for key in keys}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_another_head_stem_and_decoder_for_fine_tuning(name):
+    assert fresh_parts(name, out_channels=7)[1] == {"head"}
+    assert fresh_parts(name, in_channels=2)[1] == {"encoder.0.entry.linear"}
+    decoder = [3 * width for width in CASES[name]["config"]["enc_channels"][:-1]]
+    model, parts = fresh_parts(name, in_channels=2, out_channels=7, decoder_channels=decoder)
+    assert parts == {"encoder.0.entry.linear", "decoder", "head"}
+    assert model(torch.randn(50, 2), torch.rand(50, 3)).shape == (50, 7)
+
+
+def test_a_change_does_not_hide_a_weight_that_does_not_fit():
+    weights = checkpoint("ptv3")["state_dict"]
+    with pytest.raises(ValueError, match=r"lacks 'enc\.enc0\.block0\.cpe\.1\.bias'"):
+        from_checkpoint(
+            {key: weights[key] for key in weights if "enc0.block0.cpe.1.b" not in key}, "ptv3", out_channels=7
+        )
+    with pytest.raises(ValueError, match=r"lacks '.*q_norm"):
+        from_checkpoint(weights, "ptv3", qk_norm=True)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_weights_start_as_their_authors_start_them(variant):
+    """Sonata and Utonia draw at 0.02 with no bias, outside the head. The others keep torch's uniform default."""
+    model = PointTransformerV3(64, 64, 0.1, (48, 48), 1, (48,), 1, variant=variant, head_size=24, blocks="both")
+    for _ in "constructor", "reset_parameters":
+        for name, module in model.named_modules():
+            if (weight := getattr(module, "weight", None)) is not None and weight.dim() > 1:
+                is_normal = variant in ("sonata", "utonia") and name != "head"
+                deviation = 0.02 if is_normal else (3 * weight[0].numel()) ** -0.5
+                assert weight.std().item() == pytest.approx(deviation, rel=0.1), name
+                assert module.bias is None or module.bias.any() != is_normal
+        model.reset_parameters()
+
+
+def test_dec_rope_enable():
+    saved = checkpoint("utonia with a decoder")
+    rotates = any(".dec." in f".{key}" and "inv_freq" in key for key in saved["state_dict"])
+    saved["config"]["dec_rope_enable"] = rotates
+    gives_the_authors_result(from_checkpoint(saved, "utonia"), "utonia with a decoder")
+    saved["config"]["dec_rope_enable"] = not rotates
+    with pytest.raises(ValueError, match="dec_rope_enable"):
+        from_checkpoint(saved, "utonia")
+    for config, expected in ({}, True), ({"dec_rope_enable": False}, False):
+        saved = checkpoint("utonia")
+        saved["config"] |= config
+        block = from_checkpoint(saved, "utonia", decoder_channels=(18, 36)).decoder[0].blocks[0]
+        assert (block.attn.pos_encoding is not None) == expected
+
+
+def test_a_pretraining_checkpoint_gives_its_student():
+    saved = checkpoint("sonata")
+    weights = {
+        key.removeprefix("backbone."): value for key, value in saved["state_dict"].items() if "seg_head" not in key
+    }
+    run = {f"module.teacher.backbone.{key}": weight + 1 for key, weight in weights.items()}
+    run |= {f"module.student.backbone.{key}": weight for key, weight in weights.items()}
+    run |= dict.fromkeys(["module.student.mask_head.mlp.0.weight", "module.patch_proj.weight"], torch.ones(2, 2))
+    expected = from_checkpoint(weights, "sonata").state_dict()
+    torch.testing.assert_close(from_checkpoint(run, "sonata").state_dict(), expected)
+    teacher = from_checkpoint(run, "sonata", ignore="student.").state_dict()
+    torch.testing.assert_close(teacher, {key: weight + 1 for key, weight in expected.items()})
+
+
+@pytest.mark.parametrize("wrappers", ["", "module.", "_orig_mod.module.", "model."])
+def test_ignore_reaches_behind_wrappers_and_must_match(wrappers):
+    weights = {wrappers + key: value for key, value in checkpoint("ptv3")["state_dict"].items()}
+    for ignore in "seg_head.", f"{wrappers}seg_head.":
+        assert from_checkpoint(weights, "ptv3", ignore=ignore).head is None
+    assert not from_checkpoint(weights, "ptv3", ignore=["seg_head.", "dec."]).decoder
+    with pytest.raises(ValueError, match=r"'sge_head\.'.*'seg_head'"):
+        from_checkpoint(weights, "ptv3", ignore=["seg_head.", "sge_head."])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_our_own_state_dict_loads(name):
+    model = load(name)
+    unseen = {key: model.config[key] for key in ("patch_size", "orders", "stride", "head_size", "decoder_head_size")}
+    unseen |= {key: model.config[key] for key in ("rope_base", "decoder_rope", "qk_scale") if key in model.config}
+    weights = {f"module.{key}": weight for key, weight in model.state_dict().items()}
+    gives_the_authors_result(from_checkpoint(weights, CASES[name]["variant"], **unseen), name)

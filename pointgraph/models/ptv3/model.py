@@ -1,19 +1,20 @@
 """The backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import ClassVar, Self, TypeVar, Unpack, cast
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.nn import Linear as PyGLinear
 
 from pointgraph.geometry.curves import check_order
 from pointgraph.geometry.voxels import Origin, check_origin
 from pointgraph.inputs.clouds import Clouds
-from pointgraph.layers import fusion
+from pointgraph.layers import VoxelConv, fusion
 from pointgraph.layers.resolvers import inner_module
-from pointgraph.models.backbone import Backbone
+from pointgraph.models.backbone import Backbone, Step
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.ptv3 import checkpoints
 from pointgraph.models.ptv3.grid import Grid, LevelPlan, build_levels
@@ -150,6 +151,22 @@ class PointTransformerV3(Backbone):
             self.decoder.append(SerializedStage(entry, skip, plan, options, checkpoint))
         width = up[0].channels if up else sum(channels)
         self.head = None if out_channels is None else nn.Linear(width, check_count("out_channels", out_channels))
+        self._draw_as_the_authors()
+
+    def reset_parameters(self) -> None:
+        """Initialise the model afresh, as the variant's authors do."""
+        super().reset_parameters()
+        self._draw_as_the_authors()
+
+    def _draw_as_the_authors(self) -> None:
+        """Their head is no part of their backbone, so it keeps torch's default."""
+        if (deviation := VARIANTS[self.grid.variant].weight_deviation) is None:
+            return
+        for module in *self.encoder.modules(), *self.decoder.modules():
+            if isinstance(module, (nn.Linear, PyGLinear, VoxelConv)):
+                nn.init.normal_(module.weight, std=deviation)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
 
     @classmethod
     def from_checkpoint(
@@ -161,7 +178,7 @@ class PointTransformerV3(Backbone):
         ignore: str | Sequence[str] = (),
         **changes: object,
     ) -> Self:
-        """The model, in eval mode, of one of the authors' checkpoints or of `torch_pointcloud`'s copies.
+        """The model, in eval mode, of an authors' checkpoint, `torch_pointcloud`'s copy, or our own state dict.
 
         Widths and depths come from the weights' shapes; the rest from `changes`, the file's config, or the variant.
         A key that does not fit, or a feature that is not supported, is an error that names it. No code in a file runs.
@@ -171,7 +188,8 @@ class PointTransformerV3(Backbone):
             variant: The code that trained the weights. `"ptv3-1.5.1"` and `"ptv3"` look alike but compute different
                 things; the authors' released PTv3 weights are the first.
             head: A second checkpoint that holds the linear head, such as Sonata's probe.
-            ignore: Leave out the keys that start with any of these, such as another task's head.
+            ignore: Leave out the keys that start with any of these, such as another task's head. Wrappers' prefixes,
+                such as `module.`, may be left off.
             **changes: Keywords of the constructor, as in `from_pretrained`. `voxel_size` is that of the variant's
                 indoor models unless given.
         """
@@ -196,6 +214,13 @@ class PointTransformerV3(Backbone):
         for stage, level, own in zip(self.encoder, levels, patterns, strict=True):
             stages.append(x := stage(x, level, own))
         return stages
+
+    def _steps(self) -> Iterator[Step]:
+        for module in *self.encoder, *reversed(self.decoder):
+            stage = cast(SerializedStage, inner_module(module, SerializedStage))
+            yield Step([stage.entry] if stage.skip is None else [stage.entry, stage.skip], counts=stage.is_first)
+            for index in range(stage.plan.depth):
+                yield Step([parts[index] for parts in (stage.convs, stage.norms, stage.blocks) if parts])
 
     def _stem(self) -> nn.Module:
         return cast(Transition, inner_module(self.encoder, Transition)).linear

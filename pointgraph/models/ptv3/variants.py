@@ -18,6 +18,8 @@ class Variant(NamedTuple):
     """Coarser levels keep the first one's cube. Otherwise each has its own."""
     rope_base: float | None = None
     rotates_by_cells: bool = False
+    weight_deviation: float | None = None
+    """Weights start from a normal distribution this wide, and biases from zero. Otherwise as torch starts them."""
 
     voxel_size: float = 0.02
     channels: tuple[int, ...] = (32, 64, 128, 256, 512)
@@ -32,6 +34,7 @@ _SONATA = Variant(
     has_conv_stem=False,
     convolves_skip=False,
     inherits_cube=False,
+    weight_deviation=0.02,
     channels=(48, 96, 192, 384, 512),
     depths=(3, 3, 3, 12, 3),
     decoder_channels=(),
