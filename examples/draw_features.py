@@ -1,30 +1,36 @@
 """Draw a scan, coloured by the three principal components of a Sonata, Concerto or Utonia encoder's features."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
-from pointgraph import PointTransformerV3, plot
+from pointgraph import PointTransformerV3, list_pretrained, plot
 from pointgraph.io import read_las
 
 COARSE_STAGES = 3  # The finer ones mostly describe a point's surface, and these its object.
 
 
-def read_scan(path: Path) -> Tensor:
-    """`(N, 9)` float64 coordinates, colours from 0 to 255 and normals. What the file lacks is zero."""
+def read_scan(path: Path) -> Data:
+    """Coordinates, colours from 0 to 255, which are zero if the file has none, and any normals."""
     columns = torch.from_numpy(np.load(path)) if path.suffix == ".npy" else read_las(path).pos
     if columns.dim() != 2 or columns.shape[1] not in (3, 6, 9) or not len(columns):
         raise SystemExit(f"{path} must hold points with 3, 6 or 9 columns, but has shape {tuple(columns.shape)}")
-    return torch.nn.functional.pad(columns.double(), (0, 9 - columns.shape[1]))
+    pos, *others = columns.double().split(3, dim=1)
+    return Data(pos=pos, color=torch.zeros_like(pos)).update(dict(zip(("color", "normal"), others, strict=False)))
 
 
-def on_the_floor(pos: Tensor) -> Tensor:
-    """The authors' frame: x and y centred on the bounding box, and the lowest z at 0."""
-    low, high = pos.aminmax(dim=0)
-    return pos - torch.cat([(low[:2] + high[:2]) / 2, low[2:]])
+def load_model(source: str, variant: str) -> PointTransformerV3:
+    """A released or saved model, or a checkpoint file with Sonata's preprocessing."""
+    if not Path(source).is_file():
+        return PointTransformerV3.from_pretrained(source)
+    model = PointTransformerV3.from_checkpoint(source, variant)
+    model.preprocessing = list_pretrained()["sonata"].preprocessing
+    return model
 
 
 def principal_colours(features: Tensor) -> Tensor:
@@ -52,18 +58,21 @@ def colour_points(model: PointTransformerV3, x: Tensor, pos: Tensor) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="such as sonata.pth; the authors' weights are CC-BY-NC-4.0")
+    parser.add_argument("model", help="a name such as sonata, whose weights are CC-BY-NC-4.0, or a checkpoint file")
     parser.add_argument("scan", type=Path, help="LAS, LAZ, or .npy with xyz and then optional colours and normals")
-    parser.add_argument("--variant", choices=["sonata", "utonia"], default="sonata", help="Concerto is sonata")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the coordinates (default: 1)")
+    parser.add_argument(
+        "--variant", choices=["sonata", "utonia"], default="sonata", help="of a file; Concerto is sonata"
+    )
+    parser.add_argument("--scale", type=float, help="multiplies the coordinates (default: the model's, or 1)")
     parser.add_argument("--view", choices=["top", "front", "side"], default="top")
     parser.add_argument("--out", type=Path, default=Path("features.png"), help="(default: features.png)")
     arguments = parser.parse_args()
 
-    model = PointTransformerV3.from_checkpoint(arguments.checkpoint, arguments.variant)
-    xyz, colour, normal = read_scan(arguments.scan).split(3, dim=1)
-    pos = on_the_floor(xyz * arguments.scale)
-    colours = colour_points(model, torch.cat([pos, colour / 255, normal], dim=1).float(), pos)
+    model = load_model(arguments.model, arguments.variant)
+    if arguments.scale is not None:
+        model.preprocessing = replace(model.preprocessing, scale=arguments.scale)
+    scan = model.preprocess(read_scan(arguments.scan))
+    pos, colours = scan.pos, colour_points(model, scan.x, scan.pos)
     palette, labels = colours.unique(dim=0, return_inverse=True)
     plot.cloud(pos, labels, colors=palette.tolist(), view=arguments.view).figure.savefig(arguments.out, dpi=200)
     print(f"drew {len(pos):,} points in {arguments.out}")
