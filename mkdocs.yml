@@ -13,6 +13,8 @@ nav:
   - geometry.md
   - message-passing.md
   - models.md
+  - pretrained.md
+  - fine-tuning.md
   - ptv3.md
   - detectors.md
   - recipes.md
