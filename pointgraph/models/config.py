@@ -29,7 +29,7 @@ class Config(dict[str, object]):
 
 def name_of(value: object) -> str:
     """What to call an argument that cannot be stored."""
-    return value.name if isinstance(value, Omitted) else getattr(value, "__qualname__", type(value).__qualname__)
+    return value.name if isinstance(value, Omitted) else getattr(value, "__name__", type(value).__name__)
 
 
 def recording(init: Callable[..., None]) -> Callable[..., None]:
