@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # An editor follows each name to a kernel's file, and a type 
         projection,
         rotation,
         sampling,
+        strided,
     )
     from pointgraph.kernels.cuda import curves, epilogue, segments, turns, unpooling
 else:
@@ -40,11 +41,11 @@ else:
     graph_attention, group_attention, projection = "graph_attention", "group_attention", "projection"
     offsets, rotation, segments, turns = "offsets", "rotation", "segments", "turns"
     epilogue, unpooling = "epilogue", "unpooling"
-    normals = "normals"
+    normals, strided = "normals", "strided"
 
 Name = TypeVar("Name")
 _PACKAGES = {"cpu": cpu, "cuda": cuda}
-_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments
+_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments, strided
 _OPERATIONS_OF_GPUS = epilogue, turns, unpooling
 has_thread_pool = not (multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork")
 """False in a forked child, which inherits the bookkeeping of torch's pool but not its threads."""

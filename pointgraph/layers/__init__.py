@@ -8,9 +8,10 @@ from pointgraph.layers.decoder_layer import TransformerDecoderLayer
 from pointgraph.layers.encoder_layer import TransformerEncoderLayer
 from pointgraph.layers.fourier import FourierEmbedding
 from pointgraph.layers.patches import PatchEmbedding
-from pointgraph.layers.pooling import VoxelPool
+from pointgraph.layers.pooling import Pooled, VoxelPool
 from pointgraph.layers.positions import DistanceEncoding, EdgeEncoding, RelativeEncoding, RotaryEncoding
 from pointgraph.layers.stacks import TransformerDecoder, TransformerEncoder
+from pointgraph.layers.strided import InverseVoxelConv, StridedVoxelConv
 from pointgraph.layers.transformer_conv import FusedTransformerConv as TransformerConv
 
 __all__ = [
@@ -20,9 +21,12 @@ __all__ = [
     "DistanceEncoding",
     "EdgeEncoding",
     "FourierEmbedding",
+    "InverseVoxelConv",
     "PatchEmbedding",
+    "Pooled",
     "RelativeEncoding",
     "RotaryEncoding",
+    "StridedVoxelConv",
     "TransformerBlock",
     "TransformerConv",
     "TransformerDecoder",

@@ -15,7 +15,7 @@ class _Pooled(NamedTuple):
     x: Tensor
     """`(V, C)` features."""
     pos: Tensor
-    """`(V, D)` the mean of each voxel's points."""
+    """`(V, D)` the mean of each voxel's points; from a `StridedVoxelConv`, its cell."""
     batch: Tensor
     """`(V,)` cloud ids."""
     inverse: Tensor
@@ -23,7 +23,15 @@ class _Pooled(NamedTuple):
 
 
 class Pooled(KnowsCloudCount, _Pooled):
-    """One point for each occupied voxel, ordered by cloud. Layers take it as input, like a `Data` object."""
+    """One point for each occupied voxel, ordered by cloud. Layers take it as input, like a `Data` object.
+
+    It is the named tuple `(x, pos, batch, inverse)`, where `inverse` holds the voxel of each input point.
+
+    Example:
+        >>> pooled = VoxelPool(1.0)(torch.ones(3, 1), torch.tensor([[0.0], [0.5], [2.0]]))
+        >>> isinstance(pooled, Pooled), pooled.inverse.tolist()
+        (True, [0, 0, 1])
+    """
 
     def unpool(self, x: Tensor) -> Tensor:
         """The inverse of pooling: give each input point its voxel's row of `(V, C)` `x`."""

@@ -9,10 +9,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import pointgraph as pg
+from pointgraph.geometry import StridedTaps
 from pointgraph.geometry.voxels import voxelize
 from pointgraph.kernels import read_modes
 from pointgraph.kernels.cpu.runtime.jit import Kernel
 from pointgraph.kernels.operands import Epilogue, Linears
+from pointgraph.layers import InverseVoxelConv, StridedVoxelConv
 from pointgraph.ops.epilogue import run_epilogue
 from pointgraph.ops.projection import project
 from tests import cases
@@ -46,6 +48,8 @@ def use_everything():
     x, pos, batch = ragged([9, 5], shuffle=True)
     pg.fps(pos, batch)
     pg.VoxelConv(DIM, 5)(x.requires_grad_(), *occupied([9, 5])).sum().backward()
+    taps = StridedTaps(*occupied([9, 5]))
+    InverseVoxelConv(5, 3, 2)(StridedVoxelConv(DIM, 5, 2)(x, taps).x, taps).sum().backward()
     weight, modes = torch.randn(DIM, DIM), read_modes(x)
     (hidden,) = project(x.requires_grad_(), Linears(weight), modes)
     mlp = Linears(weight, activation="gelu", hidden_dropout_p=0.1, out_weight=weight)
