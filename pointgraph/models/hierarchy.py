@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pointgraph.geometry.points import as_points
+from pointgraph.geometry.strides import StridedTaps
 from pointgraph.geometry.taps import Taps
 from pointgraph.geometry.voxels import Voxels
 from pointgraph.layers.pooling import Pooled
@@ -41,7 +42,7 @@ class Level:
     pos: Tensor
     batch: Tensor | None
     """Cloud ids, if the caller gave any."""
-    parts: dict[str, Pattern | Taps | Tensor] = field(default_factory=dict)
+    parts: dict[str, Pattern | Taps | StridedTaps | Tensor] = field(default_factory=dict)
     """What the stage's blocks need. A neighbourhood's pattern is under its key."""
 
     def unpool(self, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import SAGEConv
 
 import pointgraph as pg
+from pointgraph.models.volt import Volt
 from tests.reference import close, gradients, same_with_gradients, saved_bytes
 
 GEO = [6e5, 6e6, 0.0]
@@ -18,6 +19,7 @@ BUILDERS = {
     "unet": lambda **options: pg.PointUNet(4, 3, 0.1, (16, 32), 1, **options),
     "ptv3": lambda **options: pg.PointTransformerV3(4, 3, 0.05, (16, 32), 2, (16,), patch_size=32, **options),
     "ptv3-1.5.1": lambda **options: BUILDERS["ptv3"](variant="ptv3-1.5.1", **options),
+    "volt": lambda **options: Volt(4, 3, 0.05, 32, 2, 16, head_size=16, **options),
 }
 each_backbone = pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
 
