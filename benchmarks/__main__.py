@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import report, settings
 
-SUITES = ["graphs", "extensions", "clouds", "models", "convolution", "geometry", "scans", "lidar", "limits"]
+SUITES = ["graphs", "extensions", "clouds", "models", "volt", "convolution", "geometry", "scans", "lidar", "limits"]
 
 
 def measure(suite: str, device: str, only: list[str], environment: dict[str, str]) -> dict:
