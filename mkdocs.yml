@@ -16,6 +16,7 @@ nav:
   - pretrained.md
   - fine-tuning.md
   - ptv3.md
+  - volt.md
   - detectors.md
   - recipes.md
   - lidar.md

@@ -8,6 +8,7 @@ from pointgraph.models.preprocessing import Preprocessing
 from pointgraph.models.ptv3 import PointTransformerV3
 from pointgraph.models.released import list_pretrained
 from pointgraph.models.unet import PointUNet
+from pointgraph.models.volt import Volt
 
 __all__ = [
     "Hierarchy",
@@ -15,6 +16,7 @@ __all__ = [
     "PointTransformerV3",
     "PointUNet",
     "Preprocessing",
+    "Volt",
     "from_pretrained",
     "list_pretrained",
     "parameter_groups",

@@ -18,7 +18,7 @@ from pointgraph.layers import TransformerBlock
 from pointgraph.layers.point_input import read_point_input
 from pointgraph.layers.pooling import Pooled
 from pointgraph.layers.resolvers import reset
-from pointgraph.models import pretrained, saving
+from pointgraph.models import prediction, pretrained, saving
 from pointgraph.models.config import recording
 from pointgraph.models.hierarchy import Hierarchy, Level
 from pointgraph.models.preprocessing import Preprocessing
@@ -98,6 +98,25 @@ class Backbone(nn.Module, ABC):
         if self.preprocessing is None:
             raise ValueError("this model has no `preprocessing`: load one by name, or set it to a `Preprocessing`")
         return self.preprocessing(data, next(self.parameters()).dtype)
+
+    def predict(
+        self, data: Data, views: int = 1, *, max_voxels: int = prediction.MAX_VOXELS, progress: bool = True
+    ) -> Tensor:
+        """The model's rows in eval mode for a scan of any size. Each tile runs on the model's device.
+
+        All tiles lie on one voxel grid, and each has the nearest points around it as context.
+
+        Args:
+            data: A `Data` or a `Batch`, whose clouds are kept apart. Without `x`, `preprocess` is applied first.
+            views: Test-time augmentation: the mean over this many turns about the vertical, evenly spaced. Columns
+                of `x` that repeat `data.pos` or `data.normal` turn too.
+            max_voxels: Most voxels in a tile, before its context. It bounds the memory.
+            progress: Show a progress bar once a second has passed.
+
+        Returns:
+            `(N, C)` rows in the order of `data`, on its device.
+        """
+        return prediction.predict(self, data, views, max_voxels=max_voxels, progress=progress)
 
     @outside_inference_mode
     def prepare(

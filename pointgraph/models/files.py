@@ -90,15 +90,16 @@ def without(tensors: Mapping[str, Tensor], ignore: str | Sequence[str]) -> dict[
     return {key: tensor for key, tensor in tensors.items() if key not in ignored}
 
 
-def read_source(source: Source) -> tuple[dict[str, Tensor], dict[str, object]]:
-    """A checkpoint's weights, and its config if it has one."""
+def read_source(source: Source, prefers_ema: bool = False) -> tuple[dict[str, Tensor], dict[str, object]]:
+    """A checkpoint's weights, and its config if it has one. A training run may also hold its weights' EMA."""
     content: object = source
     if isinstance(source, (str, os.PathLike)):
         with reading(source), _skipping_training_state():
             content = torch.load(source, map_location="cpu", weights_only=True)
     config: object = {}
     if isinstance(content, Mapping) and "state_dict" in content:
-        content, config = content["state_dict"], content.get("config", {})
+        has_ema = prefers_ema and content.get("ema_state_dict") is not None
+        content, config = content["ema_state_dict" if has_ema else "state_dict"], content.get("config", {})
     if not isinstance(content, Mapping) or not isinstance(config, Mapping):
         got = describe(config if isinstance(content, Mapping) else content)
         raise TypeError(f"a checkpoint must be a state dict, or a dict of 'state_dict' and 'config', got {got}")

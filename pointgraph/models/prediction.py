@@ -28,21 +28,7 @@ MAX_VOXELS = 200_000
 def predict(
     model: "Backbone", data: Data, views: int = 1, *, max_voxels: int = MAX_VOXELS, progress: bool = True
 ) -> Tensor:
-    """The model's rows in eval mode for a scan of any size. Each tile runs on the model's device.
-
-    All tiles lie on one voxel grid, and each has the nearest points around it as context.
-
-    Args:
-        model: A backbone that gives a row for each point.
-        data: A `Data` or a `Batch`, whose clouds are kept apart. Without `x`, the model's `preprocess` is applied.
-        views: Test-time augmentation: the mean over this many turns about the vertical, evenly spaced. Columns of `x`
-            that repeat `data.pos` or `data.normal` turn too.
-        max_voxels: Most voxels in a tile, before its context. It bounds the memory.
-        progress: Show a progress bar once a second has passed.
-
-    Returns:
-        `(N, C)` rows in the order of `data`, on its device.
-    """
+    """See `Backbone.predict`."""
     if hasattr(model, "readout"):
         raise TypeError(f"{type(model).__name__} gives one row for each cloud, which no tile can; call `model(data)`")
     views, max_voxels = check_count("views", views), check_count("max_voxels", max_voxels)
@@ -65,8 +51,8 @@ def predict(
 def _read(model: "Backbone", data: Data) -> tuple[Tensor, Tensor, Tensor | None, Clouds]:
     if not isinstance(data, Data):
         raise TypeError(f"`data` must be a Data or a Batch, such as `Data(x=x, pos=pos)`, got {describe(data)}")
-    if data.x is None and getattr(model, "preprocessing", None) is not None:
-        data = model.preprocess(data)  # type: ignore[operator]
+    if data.x is None and model.preprocessing is not None:
+        data = model.preprocess(data)
     if data.pos is None or (data.x is None and model.in_channels):
         missing = "pos" if data.pos is None else "x"
         raise ValueError(f"`data` has no `{missing}`; it needs (N, D) `pos` and (N, {model.in_channels}) `x`")

@@ -1,5 +1,6 @@
 """Volt: a plain transformer over patches of voxels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple, Self, Unpack, cast
 
@@ -126,7 +127,14 @@ class Volt(Backbone):
                     nn.init.zeros_(module.bias)
 
     @classmethod
-    def from_checkpoint(cls, path_or_state_dict: Source, *, condition: str | None = None, **changes: object) -> Self:
+    def from_checkpoint(
+        cls,
+        path_or_state_dict: Source,
+        *,
+        condition: str | None = None,
+        ignore: str | Sequence[str] = (),
+        **changes: object,
+    ) -> Self:
         """The model, in eval mode, of one of the authors' checkpoints. Like them, it takes the EMA weights if it can.
 
         Sizes come from the weights' shapes. A key that does not fit is an error that names it. No code in a file runs.
@@ -134,10 +142,11 @@ class Volt(Backbone):
         Args:
             path_or_state_dict: A `.pth` or `.safetensors` file, or what one holds.
             condition: Whose head to take from a model that was trained on several data sets, such as `"ScanNet"`.
+            ignore: Leave out the keys that start with any of these, such as another task's head.
             **changes: Keywords of the constructor, as in `from_pretrained`. `voxel_size` is 0.02, that of the indoor
                 models, unless given. The outdoor models have 0.05.
         """
-        return volt_checkpoints.load(cls, path_or_state_dict, condition, changes)
+        return volt_checkpoints.load(cls, path_or_state_dict, condition, ignore, changes)
 
     def _forward(self, x: Tensor, hierarchy: Hierarchy) -> Tensor:
         x = self._stages(x, hierarchy)[0]

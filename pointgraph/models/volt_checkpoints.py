@@ -1,13 +1,11 @@
 """From a checkpoint of Volt's authors to the constructor's arguments, and from its weights to ours."""
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
-from pointgraph.models.files import Source, _skipping_training_state, read_source
+from pointgraph.models.files import Source, read_source, spellings, without
 from pointgraph.models.weights import Arguments, Model, build_with_weights
 
 # The authors' names, and ours.
@@ -26,15 +24,18 @@ _NAMES = (
 _INDOOR_VOXEL_SIZE, _HEAD_SIZE = 0.02, 64
 
 
-def load(kind: type[Model], source: Source, condition: str | None, changes: Arguments) -> Model:
+def load(
+    kind: type[Model], source: Source, condition: str | None, ignore: str | Sequence[str], changes: Arguments
+) -> Model:
     """See `Volt.from_checkpoint`."""
-    if isinstance(source, (str, os.PathLike)):
-        with _skipping_training_state():
-            source = torch.load(source, map_location="cpu", weights_only=True)
-    averaged = source.get("ema_state_dict") if isinstance(source, Mapping) else None
-    tensors = read_source(source if averaged is None else {"state_dict": averaged})[0]
-    tensors = {key.removeprefix("module.").removeprefix("backbone."): tensor for key, tensor in tensors.items()}
-    weights = {_our_name(key): tensor for key, tensor in _with_one_head(tensors, condition).items()}
+    tensors = without(read_source(source, prefers_ema=True)[0], ignore)
+    weights = {spellings(key)[-1]: tensor for key, tensor in tensors.items()}
+    if len(weights) < len(tensors):
+        raise ValueError("the checkpoint holds several models; `ignore` the prefixes of all but one")
+    weights = _with_one_head(weights, condition)
+    if "stem.weight" in weights:  # Our own state dict.
+        return build_with_weights(kind, _arguments(weights, weights["stem.weight"].shape[1]), changes, weights)
+    weights = {_our_name(key): tensor for key, tensor in weights.items()}
     stride = _fold_kernels(weights)
     return build_with_weights(kind, _arguments(weights, stride), changes, weights, _their_name)
 

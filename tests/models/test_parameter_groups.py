@@ -10,6 +10,7 @@ from pointgraph.models.ptv3.stages import ConvBlock
 BUILDERS = {
     "encoder": lambda: pg.PointEncoder(4, 3, 0.1, (16, 32), (1, 2)),
     "unet": lambda: pg.PointUNet(4, 3, 0.1, (16, 16, 32), 1, layer_scale=0.1),
+    "volt": lambda: pg.Volt(4, 3, 0.1, 32, 2, 8, head_size=16, stride=2),
     "ptv3": lambda: pg.PointTransformerV3(4, 3, 0.1, (16, 16, 32), (1, 2, 1), (16, 16), 1),
     "litept": lambda: pg.PointTransformerV3(
         4, 3, 0.1, (18, 18), 2, (18,), variant="litept", blocks=("conv", "attention")

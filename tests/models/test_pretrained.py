@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch_geometric.data import Batch, Data
 
 import pointgraph as pg
 from tests.models.hub import put, stand_in, use_local_cache
-from tests.models.ptv3_cases import DATA
+from tests.models.ptv3_cases import DATA, state_dict
 from tests.reference import close
 
 AUTHORS = json.loads(gzip.decompress((DATA / "pretrained.json.gz").read_bytes()))
@@ -73,6 +74,33 @@ def test_a_name_brings_its_weights_preprocessing_classes_and_licence(name, hub, 
     close(model.preprocess(data).x, x, 1e-5)
     assert model.preprocess(data).pos.equal(pos)
     assert ("CC-BY-NC-4.0" in caplog.text) == name.startswith(("sonata", "concerto", "utonia"))
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if RELEASED[name].model == "Volt"])
+def test_a_name_of_volt_brings_its_data_sets_head(name, hub):
+    entry, authors = RELEASED[name], AUTHORS["models"][name]
+    shapes = json.loads(gzip.decompress((DATA / "volt.json.gz").read_bytes()))["with a head"]
+    shapes = {key: shape for key, shape in shapes.items() if key.startswith("backbone.")}
+    shapes["backbone.tokenizer.proj.weight"][1] = 125 * len(authors["x"][0])
+    heads = ["Other", authors["condition"]] if authors["condition"] else ["Default"]
+    classes = len(entry.class_names or range(100))
+    for head in heads:
+        shapes |= {f"seg_heads.{head}.weight": [classes, 16], f"seg_heads.{head}.bias": [classes]}
+    weights = state_dict(shapes)
+    put({"state_dict": {}, "ema_state_dict": weights}, hub(entry.repository) / entry.file)
+    model = pg.from_pretrained(name)
+    assert model.head.weight.equal(weights[f"seg_heads.{heads[-1]}.weight"]) and model.class_names == entry.class_names
+    assert model.voxel_size == authors["voxel_size"] and model.predict(scan(name)).shape == (24, classes)
+    with pytest.raises(TypeError, match=r"Volt\.from_pretrained"):
+        pg.PointTransformerV3.from_pretrained(name)
+
+
+def test_views_turn_the_coordinates_and_estimated_normals_that_preprocessing_put_in_x(sonata):
+    model, color = pg.from_pretrained("sonata", out_channels=3), torch.randint(256, (200, 3))
+    pos = torch.rand(200, 3, dtype=torch.float64) * 0.3
+    model.preprocessing = replace(ROOM, center=None)
+    views = [model(model.preprocess(Data(pos=pos * torch.tensor([turn, turn, 1]), color=color))) for turn in (1, -1)]
+    close(model.predict(Data(pos=pos, color=color), views=2), (views[0] + views[1]) / 2, 1e-4)
 
 
 def test_what_a_name_brought_is_saved_with_the_model(sonata, caplog):

@@ -26,9 +26,10 @@ BUILDERS = {
     "unet": lambda: unet(neighborhoods=[pg.Radius(0.3, None), pg.Window(16, "z")], offsets=True, origin=(0, 1, 2)),
     "ptv3": lambda: pg.PointTransformerV3(4, 3, 0.1, (16, 32), 1, (16,), 1, patch_size=16, orders="hilbert"),
     "utonia": lambda: pg.PointTransformerV3(4, 3, 0.1, (18, 36), 1, variant="utonia", rope_base=3.0),
+    "volt": lambda: pg.Volt(4, 3, 0.1, 32, 1, 8, head_size=16, stride=2),
 }
 STEMS = {"encoder": "stem.", "unet": "encoder.stem.", "ptv3": "encoder.0.entry.linear."}
-STEMS["utonia"] = STEMS["ptv3"]
+STEMS |= {"utonia": STEMS["ptv3"], "volt": "stem."}
 
 
 @pytest.fixture(params=BUILDERS)

@@ -161,3 +161,14 @@ def test_onnx_runs_at_other_sizes(tmp_path):
         feed = model.prepare(pos, batch).tensors() | {"x": x}
         (out,) = session.run(None, {name: tensor.numpy(force=True) for name, tensor in feed.items()})
         close(torch.as_tensor(out), model(x, pos, batch), 1e-4)
+
+
+def test_our_own_state_dict_loads_and_ignore_must_match():
+    model = small(stride=2)
+    weights = {f"module.{key}": weight for key, weight in model.state_dict().items()}
+    torch.testing.assert_close(Volt.from_checkpoint(weights).state_dict(), model.state_dict())
+    assert Volt.from_checkpoint(weights, ignore="head.").head is None
+    with pytest.raises(ValueError, match="haed"):
+        Volt.from_checkpoint(weights, ignore="haed.")
+    with pytest.raises(ValueError, match="several models"):
+        Volt.from_checkpoint(weights | model.state_dict())
