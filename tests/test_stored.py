@@ -1,9 +1,10 @@
-"""State dicts saved by a release load strictly, and give the outputs that they gave."""
+"""State dicts and folders saved by a release load strictly, and give the outputs that they gave."""
 
 from pathlib import Path
 
 import pytest
 import torch
+from torch_geometric.data import Data
 
 import pointgraph as pg
 from tests import cases
@@ -52,3 +53,12 @@ def test_a_releases_state_dict(release, name, device):
     module.load_state_dict(stored["weights"], strict=True)
     out = module(stored["x"], **stored["keywords"])
     close(out if torch.is_tensor(out) else out.x, stored["out"])
+
+
+@pytest.mark.parametrize("name", ["encoder", "unet", "ptv3", "volt"])
+def test_a_saved_folder(name, device):
+    folder = Path(__file__).parent / "stored/saved_format_1" / name
+    stored = torch.load(folder.with_suffix(".pt"), map_location=device)
+    model = pg.from_pretrained(folder, **{"act": torch.tanh} if name == "unet" else {})
+    assert model.class_names == ("ground", "plant", "building") and model.license == "MIT"
+    close(model(model.preprocess(Data(**stored["scan"]))), stored["out"])
