@@ -202,10 +202,9 @@ def test_a_model_without_preprocessing_says_so():
 
 
 @pytest.mark.slow
-def test_importing_the_package_leaves_the_hub_client_alone():
-    program = "import sys, pointgraph; print([name for name in sys.modules if name.startswith('huggingface_hub.')])"
-    baseline = program.replace("pointgraph", "torch_geometric")
-    ours, theirs = (
-        subprocess.check_output([sys.executable, "-c", each], cwd=DATA.parents[1]) for each in (program, baseline)
+def test_importing_the_package_leaves_the_hub_client_and_safetensors_alone():
+    program = "import sys, torch_geometric; old = set(sys.modules); import pointgraph; print(set(sys.modules) - old)"
+    imported = subprocess.check_output([sys.executable, "-c", program], cwd=DATA.parents[1], text=True)
+    assert (
+        "pointgraph.models.saving" in imported and "huggingface_hub" not in imported and "safetensors" not in imported
     )
-    assert ours == theirs
