@@ -11,7 +11,7 @@ from torch import Tensor
 from pointgraph.kernels.cpu.convolution import _PAIRS, _SKEW, _gather, _move, _pack, _precise, _prefetch_rows
 from pointgraph.kernels.cpu.products import LANES, aligned_empty, multiply
 from pointgraph.kernels.cpu.runtime import threads
-from pointgraph.kernels.cpu.runtime.jit import Kernel, helper, routine
+from pointgraph.kernels.cpu.runtime.jit import Kernel, routine
 from pointgraph.kernels.cpu.runtime.simd import full, load, store
 from pointgraph.kernels.memory import empty
 from pointgraph.kernels.operands import Gradients, Results
@@ -34,17 +34,6 @@ def _sort_by_tap(rows: ndarray, tap: ndarray, parent: ndarray, ends: ndarray, fi
         place = ends[tap[row]]
         fine[place], coarse[place] = row, parent[row]
         ends[tap[row]] += 1
-
-
-@helper
-def _add(products: ndarray, pair: int, base: ndarray, row: int, out: ndarray, target: int, column: int) -> None:
-    """`out[target] = base[row] + products[pair]`, on one tile's columns."""
-    lanes = out.shape[1] - column
-    if lanes >= LANES:
-        store(out, target, column, load(base, row, column, LANES) + load(products, pair, 0, LANES))
-    else:
-        _move(base, row, column, products, pair, 0, lanes, True)
-        _move(products, pair, 0, out, target, column, lanes, False)
 
 
 @Kernel
@@ -89,12 +78,16 @@ def _convolve(
                     _prefetch_rows(out, targets, done, done + pairs, column)
                     _prefetch_rows(x, sources, done + pairs, min(done + 2 * pairs, len(sources)), column)
                     multiply(zeros, gathered, pairs, depth, panels[column // LANES * depth :], 0, products, False)
+                    lanes = min(LANES, width - column)
+                    if is_upward and lanes == LANES:
+                        shift = load(bias, 0, column, LANES)
+                        for pair in range(pairs):
+                            store(out, targets[done + pair], column, load(products, pair, 0, LANES) + shift)
+                        continue
                     for pair in range(pairs):
-                        target = targets[done + pair]
                         if is_upward:
-                            _add(products, pair, bias, 0, out, target, column)
-                        else:
-                            _add(products, pair, out, target, out, target, column)
+                            _move(bias, 0, column, products, pair, 0, lanes, True)
+                        _move(products, pair, 0, out, targets[done + pair], column, lanes, not is_upward)
 
 
 def _run(operands: StridedConvolution, x: Tensor, bias: Tensor | None, out: Tensor, is_backward: bool) -> None:
