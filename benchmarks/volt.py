@@ -118,7 +118,7 @@ def _tiled(build: Callable[[], nn.Module], count: int) -> Contest:
 
 
 CONTESTS: dict[str, Callable[[], Contest]] = {
-    "Volt-S, room at 2 cm": partial(_volt, "room", 0.02),
+    "Volt-S, room at 10 cm": partial(_volt, "room", 0.1),
     "Volt-S, sweep at 5 cm": partial(_volt, "sweep", 0.05),
     **{
         f"`{name}`, {scan} at {centimetres} cm, stride {stride}, {fine} and {coarse} channels": partial(
