@@ -45,8 +45,8 @@ else:
 
 Name = TypeVar("Name")
 _PACKAGES = {"cpu": cpu, "cuda": cuda}
-_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments, strided
-_OPERATIONS_OF_GPUS = epilogue, turns, unpooling
+_OPERATIONS = convolution, graph_attention, group_attention, offsets, projection, rotation, segments
+_OWN_OPERATIONS = {cpu.__name__: (strided,), cuda.__name__: (epilogue, turns, unpooling)}
 has_thread_pool = not (multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork")
 """False in a forked child, which inherits the bookkeeping of torch's pool but not its threads."""
 if hasattr(os, "register_at_fork"):
@@ -109,8 +109,7 @@ def _has_operations(package: str, device: str) -> bool:
 
 @cache
 def _import_operations(package: str, device: str) -> bool:
-    names = _OPERATIONS + (_OPERATIONS_OF_GPUS if package == cuda.__name__ else ())
-    return all(_import(package, str(name), device) for name in names)
+    return all(_import(package, str(name), device) for name in (*_OPERATIONS, *_OWN_OPERATIONS[package]))
 
 
 @cache

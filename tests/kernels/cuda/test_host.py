@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pointgraph as pg
+from pointgraph import kernels
 from tests import cases
 from tests.accelerator import as_accelerator
 from tests.reference import close, ragged, random_edges
@@ -203,3 +204,7 @@ def test_inference_on_a_kept_plan_gives_the_first_calls_result(autocast):
     with torch.autocast(x.device.type, torch.float16, enabled=autocast):
         first, second = block(x, graph), block(x.t().contiguous().t(), graph)
     assert first.equal(second) and first.dtype == second.dtype
+
+
+def test_a_gpu_has_every_kernel_that_operations_need():
+    assert kernels.read_modes(torch.empty(0)).kernels is kernels.cuda
