@@ -148,9 +148,9 @@ def _backward(steps, grads, strides, addend, targets, count, stride, sums_stride
     number, column = _own_cells(S)
     for piece in tl.static_range(len(grads)):
         offset = piece * S.width
-        bias_totals = tl.zeros([S.tile_rows, S.columns], tl.float32)
-        scale_totals = tl.zeros([S.tile_rows, S.columns], tl.float32)
-        shift_totals = tl.zeros([S.tile_rows, S.columns], tl.float32)
+        bias_totals = tl.full([S.tile_rows, S.columns], 0, tl.float32)
+        scale_totals = tl.full([S.tile_rows, S.columns], 0, tl.float32)
+        shift_totals = tl.full([S.tile_rows, S.columns], 0, tl.float32)
         for first in range(0, S.rows, S.tile_rows):
             row = (number * S.rows + first + tl.arange(0, S.tile_rows))[:, None]
             live = (row < count) & (column < S.width)[None, :]
@@ -234,6 +234,6 @@ def backward(operands: Epilogue, saved: Results, grad_results: list[Tensor], wan
     shape, names = _shape(x, steps, settings), [name for name in ("bias", "scale", "shift") if name in wanted]
     sums = x.new_empty(-(-x.shape[0] * shape.heads // shape.rows), len(names), shape.width, dtype=torch.float32)
     columns = dict(zip(names, sums.unbind(1), strict=True))
-    targets = Targets(x.new_empty(x.shape), None, *map(columns.get, ("bias", "scale", "shift")))
+    targets = Targets(x.new_empty(x.shape), None, columns.get("bias"), columns.get("scale"), columns.get("shift"))
     run_backward(steps, settings, [strided(grad_results[0])], targets)
     return {"x": targets.grad_x, **dict(zip(names, sums.sum(0) if names else (), strict=True))}
