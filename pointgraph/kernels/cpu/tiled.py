@@ -347,7 +347,8 @@ def backward(operands: Projection, saved: Results, grad_results: Results, wanted
         grads[name] = x.new_empty(getattr(operands, name).shape)
     (settings, work), rows = _settings(operands, copies), x.shape[0]
     per_row = x, operands.hidden_seeds, operands.seeds, operands.row_scale, None
-    addresses = _addresses((*per_row, *map(grads.get, _PARAMETERS), *operands.grad_pieces(grad_results)), copies)
+    grad_pieces = operands.grad_pieces(grad_results)  # It may make zeros, which must outlive their addresses.
+    addresses = _addresses((*per_row, *map(grads.get, _PARAMETERS), *grad_pieces), copies)
     plan, grad_x = _Plan._make((*settings, rows, *addresses[:5])), grads["x"].data_ptr()
     targets, pieces = tuple(addresses[5:11]), (*addresses[11:], 0, 0)[:3]
     most_tasks = min(rows // _ROWS_PER_SUM + 1, _MAX_SUMS)
