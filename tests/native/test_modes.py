@@ -210,7 +210,9 @@ def test_a_checkpoint_repeats_the_choices_of_its_forward(name, reentrant, choose
     close(*grads, 1e-6)
 
 
-@pytest.mark.parametrize("watcher", [partial(pg.attention_backend, "scatter"), BaseTorchFunctionMode])
+@pytest.mark.parametrize(
+    "watcher", [partial(pg.attention_backend, "scatter"), BaseTorchFunctionMode, torch.profiler.profile]
+)
 def test_a_models_own_checkpoints_outlive_a_mode(watcher):
     model, (x, pos, _) = pg.PointEncoder(DIM, 3, 0.2, (DIM,), 1, checkpoint=True), ragged([30])
     with watcher():

@@ -18,7 +18,7 @@ from pointgraph.ops.positions import Fade
 from pointgraph.ops.projection import project
 from pointgraph.patterns import Graph, Pattern
 from pointgraph.patterns.groups import Groups
-from pointgraph.runtime.modes import Modes
+from pointgraph.runtime.modes import Modes, is_traced
 
 _LEAST_FOR_KERNEL = 2**22
 """Below this many elements, torch's matmul beats our kernel on a CPU. Above, its result costs more in page faults."""
@@ -73,7 +73,9 @@ def multi_head_attention(
         if not query.is_cpu and (spare := -edges.features.shape[1] % 8):  # A GPU's threads read whole vectors.
             edges = EdgeTerms(*[pad(tensor, (0, spare)) for tensor in edges])
         edge_attr, to_edges = edges.features, _by_head(edges.key_weight, heads)
-        is_plain = query.dtype is torch.float32 and modes.autocast_dtype is None and not modes.is_watched
+        is_plain = query.dtype is torch.float32 and modes.autocast_dtype is None
+        # A tracer would fix the size. Other watchers must not matter, since a checkpoint may repeat this without them.
+        is_plain = is_plain and not (modes.is_watched and is_traced())
         is_small = is_plain and query.is_cpu and query.numel() < _LEAST_FOR_KERNEL
         edge_query = query @ to_edges if is_small else project(query, Linears(to_edges.t()), modes)[0]
         edge_query = edge_query.view(count, heads, edge_attr.shape[1])
