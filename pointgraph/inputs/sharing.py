@@ -87,9 +87,13 @@ def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> 
 
 
 def _are_same(known: tuple[object, ...], given: tuple[object, ...]) -> bool:
+    """A neighbourhood is told by its `_key`, since an inherited `==` can miss a setting."""
     for first, second in zip(known, given, strict=True):
-        is_tensor = isinstance(first, Tensor) or isinstance(second, Tensor)
-        if first is not second if is_tensor else first != second:
+        if first is second:
+            continue
+        if isinstance(first, Tensor) or isinstance(second, Tensor):
+            return False
+        if getattr(first, "_key", first) != getattr(second, "_key", second):
             return False
     return True
 

@@ -96,7 +96,7 @@ class Context(Generic[Input]):
         if self.is_searched and neighborhood and sources:
             self.pattern = neighborhood.prepare_between(keys, queries, sources.given.pos, given.pos)
         elif self.is_searched and neighborhood:
-            self.pattern = shared(search, queries, given.pos, neighborhood._key, neighborhood)
+            self.pattern = shared(search, queries, given.pos, neighborhood)
         elif edge_index is not None:
             self.pattern = shared(read_graph, edge_index, queries.clouds, keys.clouds)
         else:
@@ -143,8 +143,8 @@ class Context(Generic[Input]):
         return edge_attr
 
 
-def search(tokens: Tokens, pos: Tensor | None, key: str, neighborhood: Neighborhood) -> Pattern:
-    """The neighbourhood's pattern. Its `key` lets `shared` tell apart those whose inherited `==` misses a setting."""
+def search(tokens: Tokens, pos: Tensor | None, neighborhood: Neighborhood) -> Pattern:
+    """The neighbourhood's pattern."""
     tokens.clouds.check(may_wait=True)
     return neighborhood.prepare(tokens, pos)
 

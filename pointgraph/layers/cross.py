@@ -203,7 +203,7 @@ def _read(
     prepared = (pattern.key_clouds, pattern.query_clouds) if isinstance(pattern, Pattern) else (None, None)
     batch, pos, padding = both("batch", given.batch), both("pos", given.pos), padding_pair(given.key_padding_mask)
     contexts: list[Context] = []
-    for side, points in enumerate(cast(Pair[Points], both("x", x))):
+    for side, points in enumerate(cast("Pair[Points]", both("x", x))):
         names = f"x[{side}]", f"batch[{side}]", "key_padding_mask"
         own = given._replace(batch=batch[side], pos=pos[side], key_padding_mask=padding[side])
         contexts.append(Context(points, own, channels[side], False, names=names, like=like, prepared=prepared[side]))

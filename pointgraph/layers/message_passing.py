@@ -58,7 +58,7 @@ def take_edges(
     elif isinstance(mask, Graph):
         shared(read_mask, "mask", mask, clouds, clouds, 1, False)
     elif mask is None and neighborhood is not None and is_local(neighborhood):
-        graph = shared(search, context.tokens, given.pos, neighborhood._key, neighborhood)
+        graph = shared(search, context.tokens, given.pos, neighborhood)
         hands_on = hands_on and given.bias is None and given.edge_shift is None  # A search has to refuse those.
     if not isinstance(graph, Graph):
         raise ValueError("`conv` needs a graph: pass `edge_index`, or use a KNN or Radius neighborhood")
