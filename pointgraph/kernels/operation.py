@@ -264,5 +264,5 @@ class _Node(torch.autograd.Function):
         return None, None, None, *ctx.operation.gradients(ctx, ctx.needs_input_grad[3:], grad_results)
 
 
-_record = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
+_record = super(torch.autograd.Function, _Node).apply
 """`_Node.apply` without its search for the wrappers of `torch.func`, under which no kernel runs."""

@@ -111,10 +111,12 @@ def mlp_branch(
     if chain.scale is None:
         return project(x, linears, modes, residual, row_scale, 1, kept)[0]
     # The epilogue's kernel adds the bias too, so that one sum gives the gradients of all vectors.
-    bias_name = "bias" if linears.out_weight is None else "out_bias"
-    bias = getattr(linears, bias_name) if has_kernel(modes) and not linears.dropout_p else None
-    if bias is not None:
-        linears, kept = linears._replace(**{bias_name: None}), None
+    bias = None
+    if has_kernel(modes) and not linears.dropout_p:
+        if linears.out_weight is None:
+            bias, linears, kept = linears.bias, linears._replace(bias=None), None
+        else:
+            bias, linears, kept = linears.out_bias, linears._replace(out_bias=None), None
     return finish(project(x, linears, modes, kept=kept)[0], chain.scale, modes, bias, None, residual, row_scale)
 
 
