@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pointgraph.kernels.memory import unexpanded
+from pointgraph.runtime.fingerprint import Keyed
 from pointgraph.runtime.modes import is_traced
 
 Arguments = TypeVarTuple("Arguments")
@@ -87,13 +88,14 @@ def shared(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> 
 
 
 def _are_same(known: tuple[object, ...], given: tuple[object, ...]) -> bool:
-    """A neighbourhood is told by its `_key`, since an inherited `==` can miss a setting."""
     for first, second in zip(known, given, strict=True):
-        if first is second:
-            continue
         if isinstance(first, Tensor) or isinstance(second, Tensor):
-            return False
-        if getattr(first, "_key", first) != getattr(second, "_key", second):
+            if first is not second:
+                return False
+        elif isinstance(first, Keyed) and isinstance(second, Keyed):
+            if first._key != second._key:
+                return False
+        elif first != second:
             return False
     return True
 

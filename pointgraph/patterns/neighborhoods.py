@@ -1,9 +1,7 @@
 """Rules for who attends to whom that follow from the points' coordinates."""
 
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -18,11 +16,11 @@ from pointgraph.inputs.pairs import Pair, both, is_pair, match_clouds, padding_p
 from pointgraph.inputs.tokens import Tokens, read_tokens
 from pointgraph.patterns.base import Pattern
 from pointgraph.patterns.edges import read_edge_index
-from pointgraph.patterns.fingerprint import fingerprint
 from pointgraph.patterns.graph import Graph, graph_between
 from pointgraph.patterns.groups import Groups, check_ids, groups_between, layout_by_id
 from pointgraph.runtime.checks import INDEX_DTYPES, check_count, check_device, check_finite, check_length, describe
 from pointgraph.runtime.devices import outside_inference_mode
+from pointgraph.runtime.fingerprint import Keyed
 
 
 class RealPoints(NamedTuple):
@@ -38,7 +36,7 @@ class RealPoints(NamedTuple):
         return index if self.rows is None else self.rows[index]
 
 
-class Neighborhood:
+class Neighborhood(Keyed):
     """Pass one to a layer as `neighborhood`, or call it on points to prepare a pattern.
 
     To make your own, subclass it as a frozen dataclass, and define `edges` or `groups`. Neither sees padding, and
@@ -122,15 +120,6 @@ class Neighborhood:
         if real_sources.rows is None and real_targets.rows is None:
             return graph
         return graph_between(_among_all(edge_index, real_sources, real_targets), targets.clouds, sources.clouds)
-
-    @cached_property
-    def _key(self) -> str:
-        """A name, then a hash of the settings: what a prepared pattern is kept under."""
-        return re.sub(r"\W+|0x[0-9a-f]+", "_", repr(self)).strip("_") + "@" + fingerprint(self)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        vars(self).pop("_key", None)
-        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -3,6 +3,8 @@
 import hashlib
 import io
 import pickle
+import re
+from functools import cached_property
 from types import CodeType, FunctionType
 
 from torch import Tensor
@@ -32,3 +34,16 @@ def fingerprint(value: object) -> str:
     except (pickle.PicklingError, TypeError, ValueError, RecursionError):
         return f"{id(value):x}"
     return hashlib.sha1(description.getvalue()).hexdigest()[:16]
+
+
+class Keyed:
+    """Settings that are compared by their `_key`, since an inherited `==` can miss one."""
+
+    @cached_property
+    def _key(self) -> str:
+        """A name, then a hash of the settings: what a prepared pattern is kept under."""
+        return re.sub(r"\W+|0x[0-9a-f]+", "_", repr(self)).strip("_") + "@" + fingerprint(self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        vars(self).pop("_key", None)
+        super().__setattr__(name, value)
