@@ -21,7 +21,7 @@ _HEADLINES = [
     ("Dense blocks and DETR layers", "`torch.nn` or `torch_pointcloud`", r"dense .*"),
     ("Point Transformer V3", "`torch_pointcloud` on spconv", r"PTv3, .*"),
     ("`VoxelConv`", "spconv", r"`VoxelConv`, .*"),
-    ("`knn_graph` of points", "`pykdtree` or `pynanoflann`", r"`knn_graph`, (?!.*channels).*"),
+    ("`knn_graph` of points", "`pykdtree` or `pynanoflann`", r"`knn_graph`, (?!.*channels|.*feature).*"),
 ]
 """A line of the README, its peer, and the rows of the page whose range it gives."""
 
