@@ -39,6 +39,7 @@ def break_kernels(monkeypatch):
 
     monkeypatch.setattr(Operation, "_fill_without_kernel", forgetful)
     monkeypatch.setattr("pointgraph.runtime.checks._warned", set())
+    monkeypatch.setattr("pointgraph.ops.attention.multihead._LEAST_FOR_KERNEL", 0)  # Only a CPU skips small kernels.
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "pointgraph")
         breaks.warnings = lambda: [str(each.message) for each in caught if "pointgraph" in str(each.message)]
